@@ -1,0 +1,1 @@
+"""A multiprocess data-parallel trainer for character-level GPTs on CPUs."""
