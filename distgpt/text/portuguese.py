@@ -1,0 +1,3 @@
+"""The built-in corpus."""
+
+BUILT_IN_NAME = "frases.txt"

@@ -1,0 +1,80 @@
+"""One file as normalised text, a chunk at a time, so that its size does not matter."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import webencodings
+
+from distgpt.errors import InputError
+from distgpt.text.normalize import normalize_chunks
+from distgpt.text.options import TextOptions, find_encoding
+from distgpt.text.sources import unreadable
+
+CHUNK_BYTES = 1 << 16
+LONGEST_LINE = 1_000_000  # With --lines a whole line is in memory at once.
+
+
+class BinaryFileError(InputError):
+    """The file holds a NUL character, which no text does."""
+
+
+class UndecodableError(InputError):
+    """The file is text in another encoding. The message is the place that shows it."""
+
+
+def read_bytes(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def read_text(path: Path, options: TextOptions) -> Iterator[str]:
+    """Chunks of the file's text. A missing last newline is added."""
+    chunk = "\n"
+    for chunk in normalize_chunks(_decode(path, options.encoding), options.clean):
+        yield chunk
+    if not chunk.endswith("\n"):
+        yield "\n"
+
+
+def read_lines(path: Path, options: TextOptions) -> Iterator[list[str]]:
+    """Batches of the lines that are not blank, without their newlines."""
+    unfinished = ""
+    for chunk in read_text(path, options):
+        lines = (unfinished + chunk).split("\n")
+        if len(lines[0]) > LONGEST_LINE:  # The others fit in one chunk.
+            raise InputError(
+                f"{path} has a line of over {LONGEST_LINE:,} characters. "
+                "--lines is for short documents, one a line: leave it out."
+            )
+        unfinished = lines.pop()
+        if batch := list(filter(str.strip, lines)):
+            yield batch
+
+
+def _decode(path: Path, encoding: str) -> Iterator[str]:
+    line = 1
+    try:
+        for chunk in _decode_unless_binary(path, encoding, "strict"):
+            line += chunk.count("\n")
+            yield chunk
+    except UnicodeDecodeError as error:
+        # Most binary files fail to decode before their first NUL, and no --encoding would cure them.
+        for _ in _decode_unless_binary(path, encoding, "replace"):
+            pass
+        line += error.object[: error.start].count(b"\n")
+        raise UndecodableError(f"{path}, line {line:,}: byte 0x{error.object[error.start]:02X}") from None
+
+
+def _decode_unless_binary(path: Path, encoding: str, errors: str) -> Iterator[str]:
+    chunks, _ = webencodings.iter_decode(read_bytes(path), find_encoding(encoding), errors)
+    for chunk in chunks:
+        if "\0" in chunk:
+            raise BinaryFileError(
+                f"{path} is binary: it holds a NUL character. Save it as plain text in UTF-8, "
+                "or if it is UTF-16 without a byte order mark, add --encoding utf-16le or utf-16be."
+            )
+        yield chunk
