@@ -332,9 +332,10 @@ def test_links_and_pipes(write, load, tmp_path):
         ("x" * 1_000_001, {"lines": True}, "a line of over 1,000,000 characters"),
         ("x", {"encoding": "klingon"}, "'klingon' is not a known encoding"),
         ("x", {"encoding": "zip"}, "not a known encoding"),
+        ("x", {"encoding": "utf-32"}, "not supported. Convert"),
         ("x", {"holdout": "head"}, "spread or tail"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_unusable_input_is_explained(write, load, content, options, message):
     with pytest.raises(InputError, match=message):

@@ -8,6 +8,8 @@ import webencodings
 from distgpt.errors import InputError
 
 HOLDOUTS = ("spread", "tail")
+# Python has these codecs, but webencodings takes UTF-32's mark for UTF-16's, and the rest are not for files.
+_UNSUITABLE = ("utf-32", "utf-7", "idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
 @dataclass(frozen=True)
@@ -38,4 +40,6 @@ def find_encoding(name: str) -> webencodings.Encoding:
         raise InputError(
             f"--encoding {name!r} is not a known encoding. Common ones: utf-8, latin-1, cp1252, utf-16."
         ) from None
+    if codec.name.startswith(_UNSUITABLE):
+        raise InputError(f"--encoding {name} is not supported. Convert the text to UTF-8.")
     return webencodings.lookup(codec.name) or webencodings.Encoding(codec.name, codec)
