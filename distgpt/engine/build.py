@@ -1,0 +1,125 @@
+"""Compile the model for one CPU, into an object file that loads without Numba.
+
+Numba translates each function to LLVM. The tiles are linked in, and LLVM optimises the whole once.
+This changes Numba's and LLVM's global settings, so it runs as a process of its own:
+
+    python -m distgpt.engine.build TARGET... > OBJECT
+"""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import overload, register_jitable
+
+from distgpt import model
+from distgpt.engine import matmul, packing, tiles, vectors
+from distgpt.engine.compiled import target_machine
+from distgpt.engine.dialect import OPTIONS
+from distgpt.engine.interface import KERNELS, SCRATCH_FLOATS, flattened, parameter_types
+from distgpt.engine.target import Target
+from distgpt.engine.vectors import I8, I32, I64, VOID, Code
+from distgpt.model import primitives
+
+WRITERS = packing.pack_square, tiles.multiply_tile, tiles.configure_tiles, tiles.blas_product
+SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+ITEMS = {"f": types.float32, "q": types.int64, "H": types.uint16}
+
+# Rows are short, so a scalar loop for their last few elements would cost as much as all the rest.
+MASKED_LOOPS = "-prefer-predicate-over-epilogue=predicate-else-scalar-epilogue"
+
+
+def numba_type(kind: Any) -> Any:
+    if hasattr(kind, "_fields"):
+        return types.BaseTuple.from_types(
+            [numba_type(field) for field in kind.__annotations__.values()], kind
+        )
+    return SCALARS.get(kind) or types.CPointer(ITEMS[kind.__metadata__[0]])
+
+
+def register_model(target: Target) -> None:
+    """Let compiled code call any function of the model, with the fast `matmul` in place of the plain one."""
+    assert matmul.SCRATCH_NEEDED <= SCRATCH_FLOATS
+    matmul.USES_BLAS = target.fp32 == "BLAS"
+    modules = [
+        importlib.import_module(f"{model.__name__}.{m.name}") for m in pkgutil.iter_modules(model.__path__)
+    ]
+    for module in [*modules, matmul]:
+        for _, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__module__ == module.__name__ and module is not primitives:
+                register_jitable(**OPTIONS)(function)
+    overload(primitives.matmul, jit_options=OPTIONS, strict=False)(lambda *_: matmul.matmul)
+    for writer in WRITERS:
+        llvm.add_symbol(writer.__name__, 1)  # Numba links what it compiles, though nothing here runs it.
+
+
+def translate(kernel: Callable[..., Any], entries: Any, is_x86: bool) -> str:
+    """A kernel's LLVM code. Adds to `entries` a way in from outside, under the kernel's name."""
+    signature = tuple(numba_type(kind) for kind in parameter_types(kernel))
+    body = matmul.matmul if kernel is primitives.matmul else kernel
+    compiled = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(body)
+    write_entry(entries, kernel, compiled.overloads[signature].fndesc.mangled_name, is_x86)
+    return str(compiled.inspect_llvm(signature))
+
+
+def write_entry(module: Any, kernel: Callable[..., Any], compiled_name: str, is_x86: bool) -> None:
+    """status = entry(result, arguments), where each flattened argument takes eight bytes."""
+    pointer = I8.as_pointer()
+    function = ir.Function(module, ir.FunctionType(I32, [pointer, pointer]), f"distgpt_{kernel.__name__}")
+    code, (result, slots) = Code(function.append_basic_block()), function.args
+    kinds = [
+        {int: I64, float: ir.DoubleType(), bool: I8}.get(k, pointer)
+        for k in flattened(parameter_types(kernel))
+    ]
+    arguments = [
+        code.load(code.bitcast(code.gep(slots, [I64(8 * i)]), k.as_pointer())) for i, k in enumerate(kinds)
+    ]
+
+    if is_x86:  # Flush denormal numbers to zero meanwhile: each would cost as much as a hundred others.
+        before = code.variable(I32(0))
+        code.instruction("llvm.x86.sse.stmxcsr", VOID, before)
+        code.instruction(
+            "llvm.x86.sse.ldmxcsr", VOID, code.variable(code.or_(code.load(before), I32(0x8040)))
+        )
+    exception = code.variable(pointer(None))
+    status = code.instruction(compiled_name, I32, result, exception, *arguments)  # Numba's calling convention
+    if is_x86:
+        code.instruction("llvm.x86.sse.ldmxcsr", VOID, before)
+    code.ret(status)
+
+
+def build(target: Target, kernels: Sequence[Callable[..., Any]] = KERNELS) -> bytes:
+    register_model(target)
+    machine = target_machine(target)
+    own = ir.Module()
+    own.triple, own.data_layout = machine.triple, str(machine.target_data)
+    for writer in WRITERS:
+        vectors.define(own, writer, target)
+    translated = [translate(kernel, own, machine.triple.startswith("x86")) for kernel in kernels]
+
+    module = llvm.parse_assembly(str(own))
+    for text in translated:
+        module.link_in(llvm.parse_assembly(text))
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and not value.name.startswith(("distgpt_", "llvm.")):
+            value.linkage = "internal"  # So that LLVM may inline it, or drop it.
+    module.verify()
+
+    if target.fp32 == "AVX-512":
+        llvm.set_option("distgpt", MASKED_LOOPS)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_interleaving = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(build(Target(*sys.argv[1:])))

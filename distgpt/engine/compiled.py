@@ -1,0 +1,163 @@
+"""The compiled engine at run time: fetch this machine's code from the cache, load it, and call it.
+
+Workers load the finished object file with llvmlite alone, which takes a tenth of Numba's time and memory.
+"""
+
+import ctypes
+import hashlib
+import os
+import struct
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from distgpt import linux
+from distgpt.engine.interface import flattened, parameter_types
+from distgpt.engine.target import Target
+from distgpt.errors import DistgptError
+from distgpt.files import cache_folder, replace_durably
+
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def target_machine(target: Target) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    is_x86 = triple.startswith("x86")
+    tuning = ["-prefer-256-bit", "-fast-vector-fsqrt"] if is_x86 else []
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=target.cpu,
+        features=",".join(filter(None, [target.features, *tuning])),
+        opt=3,
+        reloc="static" if is_x86 else "default",
+        codemodel="jitdefault",
+        jit=True,
+    )
+
+
+def code_name(target: Target) -> str:
+    """Changes with the CPU, the compiler, and any edit to the model or the engine."""
+    digest = hashlib.sha256(repr((target, sys.platform, llvmlite.__version__)).encode())
+    for source in sorted([*PACKAGE.glob("model/*.py"), *PACKAGE.glob("engine/*.py")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
+    """The object file for a CPU: from the cache, or compiled now, once for all who are waiting for it."""
+    import platformdirs
+
+    folder = cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
+    path = folder / f"{code_name(target)}.o"
+    if code := _cached(path):
+        return code
+    import filelock
+
+    tell("Compiling the model for this CPU. This happens only once.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / "lock"):
+            if not (code := _cached(path)):
+                code = _compile(target)
+                (folder / "unfinished").write_bytes(hashlib.sha256(code).digest() + code)
+                replace_durably(folder / "unfinished", path)
+    except OSError as error:
+        tell(
+            f"Cannot keep the compiled code in {folder} ({error.strerror}). Set DISTGPT_CACHE to another folder."
+        )
+    return code or _compile(target)
+
+
+def _cached(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:32], content[32:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _compile(target: Target) -> bytes:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment["NUMBA_OPT"] = "0"  # `build` optimises once, at the end.
+    environment["PYTHONPATH"] = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
+    command = [sys.executable, "-P", "-m", "distgpt.engine.build", *target]
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
+        raise DistgptError(f"Compiling failed: {cause[-1]}\n--engine python needs no compiler.")
+    return done.stdout
+
+
+class _BufferInfo(ctypes.Structure):
+    """CPython's Py_buffer, which begins with the address."""
+
+    _fields_ = [("address", ctypes.c_size_t), ("rest", ctypes.c_size_t * 11)]
+
+
+def address_of(buffer: Any) -> int:
+    if not buffer.readonly:
+        return ctypes.addressof(_NOTHING.from_buffer(buffer))
+    info = _BufferInfo()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), ctypes.byref(info), 0)
+    ctypes.pythonapi.PyBuffer_Release(ctypes.byref(info))
+    return int(info.address)
+
+
+_NOTHING = ctypes.c_char * 0
+
+
+class Library:
+    """An object file, loaded into this process."""
+
+    def __init__(self, target: Target, code: bytes) -> None:
+        if "AMX" in (target.bf16, target.int8):
+            linux.request_amx()
+        if target.fp32 == "BLAS":
+            llvm.add_symbol("distgpt_sgemm", _sgemm_address())
+        self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+        self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._loader.finalize_object()
+
+    def function(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """The compiled twin of a kernel: the same arguments, and the same result."""
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
+        entry = prototype(self._loader.get_function_address(f"distgpt_{kernel.__name__}"))
+        slots = struct.Struct("".join("d" if k is float else "q" for k in flattened(parameter_types(kernel))))
+        returns = kernel.__annotations__["return"]
+        result_type = ctypes.c_double if returns is float else ctypes.c_int64
+
+        def call(*arguments: Any) -> Any:
+            result = result_type()
+            if entry(ctypes.byref(result), slots.pack(*_numbers(arguments, []))):
+                raise RuntimeError(f"The compiled {kernel.__name__} raised an exception.")
+            return result.value if returns else None
+
+        call.library = self  # type: ignore[attr-defined]  # The code lives as long as its loader.
+        return call
+
+
+def _numbers(values: tuple[Any, ...], out: list[float]) -> list[float]:
+    for value in values:
+        if type(value) is memoryview:
+            out.append(address_of(value))
+        elif isinstance(value, tuple):
+            _numbers(value, out)
+        else:
+            out.append(value)
+    return out
+
+
+def _sgemm_address() -> int:
+    from scipy.linalg import cython_blas
+
+    capsule = ctypes.py_object(cython_blas.__pyx_capi__["sgemm"])
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+    return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name(capsule)))

@@ -1,0 +1,79 @@
+"""Everything that only Linux offers. Elsewhere each function does nothing, and says so by its result."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def available() -> bool:
+    return sys.platform == "linux" and hasattr(os, "memfd_create")
+
+
+def request_amx() -> bool:
+    """Ask for the AMX registers, as each process must. A kernel or a sandbox may refuse."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return available() and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
+def die_with_parent() -> None:
+    """Be killed when the parent ends. Unlike watching a pipe, this also works on a frozen process."""
+    if available():
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+def nameless_file(size: int) -> int | None:
+    """A descriptor of memory that has no name, and so cannot leak or be deleted under its users."""
+    if not available():
+        return None
+    descriptor = os.memfd_create("distgpt")
+    os.posix_fallocate(descriptor, 0, size)  # An error now is better than SIGBUS later.
+    return descriptor
+
+
+def huge_pages(size: int) -> mmap.mmap | None:
+    """Private memory in 2 MB pages, where the kernel has them: matrices then miss the TLB far less."""
+    if not available():
+        return None
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def memory_limit() -> int | None:
+    """The bytes that this process's container or batch job may use."""
+    return min(
+        (int(words[0]) for words in _limits("memory", "memory.max", "memory.limit_in_bytes")), default=None
+    )
+
+
+def cpu_limit() -> float | None:
+    """The CPUs' worth of time that this process's container may use."""
+    quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
+    return min((int(quota) / int(period) for quota, period in quotas), default=None)
+
+
+def _limits(controller: str, version2: str, version1: str) -> Iterator[list[str]]:
+    """The words in the named files, for this process's cgroup and each above it that sets a limit."""
+    if not (available() and MEMBERSHIP.exists()):
+        return
+    for line in MEMBERSHIP.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        root, names = (CGROUPS / controller, version1) if controllers else (CGROUPS, version2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError):
+                words = " ".join((root / folder / name).read_text() for name in names.split()).split()
+                if words[0].isdigit():  # Not "max" or "-1"
+                    yield words

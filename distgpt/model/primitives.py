@@ -1,0 +1,46 @@
+"""The few operations that an engine may replace with faster ones. These are their definitions."""
+
+import math
+from operator import mul
+from typing import NamedTuple
+
+from distgpt.model.matrix import Floats, Matrix, row, transposed
+
+
+class Arithmetic(NamedTuple):
+    """What a fast `matmul` may do: round its factors to `bits` (32, 16 or 8), and use `scratch`."""
+
+    bits: int
+    scratch: Floats
+
+
+def matmul(out: Matrix, a: Matrix, b: Matrix, accumulate: bool, arithmetic: Arithmetic) -> None:
+    """out[i, j] = sum over k of a[i, k] * b[k, j]. Adds to `out` if `accumulate`, else overwrites."""
+    columns = _as_lists(transposed(b))
+    for i, left in enumerate(_as_lists(a)):
+        result = row(out, i)
+        for j, right in enumerate(columns):
+            result[j] = sum(map(mul, left, right), result[j] if accumulate else 0.0)
+
+
+def _as_lists(m: Matrix) -> list[list[float]]:
+    return [list(m.data[i * m.row_step :: m.col_step][: m.cols]) for i in range(m.rows)]
+
+
+def real(x: float) -> float:
+    """`x` at the buffers' precision. Compiled, a bare literal would widen float32 arithmetic."""
+    return x
+
+
+def exp(x: float) -> float:
+    """e to the power `x`, for `x` of at most zero."""
+    return math.exp(x)
+
+
+def root(x: float) -> float:
+    """The square root, where the last bit or two do not matter."""
+    return math.sqrt(x)
+
+
+def larger(a: float, b: float) -> float:
+    return a if a > b else b
