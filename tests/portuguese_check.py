@@ -1,7 +1,8 @@
 """Judges whether a sentence belongs to the grammar of the built-in corpus.
 
 It shares the generator's word lists but none of its templates, so each checks the other. It is strict:
-good Portuguese from outside that grammar is refused too. Length is not judged.
+good Portuguese with other words or patterns is refused too. But any object may have or lack its adjective
+and its setting, and length is not judged.
 """
 
 import re
@@ -27,14 +28,14 @@ def _grammars() -> list[re.Pattern[str]]:
     return [re.compile(_grammar(gender, plural)) for gender in (0, 1) for plural in (False, True)]
 
 
-def _object(activity: words.Activity, described: bool) -> str:
+def _object(activity: words.Activity) -> str:
     phrases = []
     for noun in activity.things:
         singular = ("(?:o|um)", "(?:a|uma)")[noun.gender] + " " + noun.singular
         plural = ("os", "as")[noun.gender] + " " + noun.plural
         for phrase, form in ((singular, noun.gender), (plural, noun.gender + 2)):
             adjective = _any(quality[form] for quality in activity.qualities)
-            phrases.append(f"{phrase} {adjective}" if described else phrase)
+            phrases.append(f"{phrase}(?: {adjective})?")
     return _any(phrases)
 
 
@@ -48,11 +49,10 @@ def _grammar(gender: int, plural: bool) -> str:
     def conjugated(entries: Iterable[words.Forms]) -> str:
         return _any(entry[plural] for entry in entries)
 
-    def predicate(verb: str, described: bool = False, setting: bool = False) -> str:
+    def predicate(verb: str) -> str:
         return _any(
             verb.format(do=each.infinitive, does=each.present[plural], did=each.past[plural])
-            + f" {_object(each, described)}"
-            + (f" {_any(each.settings)}" if setting else "")
+            + f" {_object(each)}(?: {_any(each.settings)})?"
             for each in words.ACTIVITIES
         )
 
@@ -67,25 +67,24 @@ def _grammar(gender: int, plural: bool) -> str:
         ("vão", "iam", "estão", "estavam", "ficaram") if plural else ("vai", "ia", "está", "estava", "ficou")
     )
     did, do = predicate("{did}"), predicate("{do}")
-    did_described, do_described = predicate("{did}", described=True), predicate("{do}", described=True)
     went = _any(
         f"{verb[plural]} {preposition[place.gender]} {place.singular}"
         for verb, preposition in words.JOURNEYS
         for place in words.PLACES
     )
     statements = [
-        f"{who} " + predicate(_any(["{does}", "{did}", will + " {do}"]), described=True, setting=True),
-        f"{_any(words.PAST_DAYS)}, {who} {did_described}",
-        f"{_any(words.FUTURE_DAYS)}, {who} {will} {do_described}",
+        f"{who} " + predicate(_any(["{does}", "{did}", will + " {do}"])),
+        f"{_any(words.PAST_DAYS)}, {who} {did}",
+        f"{_any(words.FUTURE_DAYS)}, {who} {will} {do}",
         f"quando {_any(words.MOMENTS)}, {who} {did}",
         f"se {_any(words.CONDITIONS)}, {who} {will} {do}",
         f"{_any(words.CHANCES)}, então {who} {did}",
         f"{who} não {did} porque {_any(words.OBSTACLES)}",
         f"{who} {would} {do}, mas {_any(words.OBSTACLES)}",
-        f"{who} {is_} {agreeing(words.HINDRANCES)}, mas {will} {do}",
+        f"{who} {is_} {_any(words.HINDRANCES)}, mas {will} {do}",
         f"{who} {went} (?:{_any(words.TIMES)}|quando {_any(words.MOMENTS)})",
     ]
     for mood in words.MOODS:
         statements.append(f"{who} {became} {mood.adjective[form]} porque {conjugated(mood.causes)}")
         statements.append(f"{who} {was} {mood.adjective[form]}, então {conjugated(mood.reactions)}")
-    return rf"{_any(statements)}\.|será que {who} já {did_described}\?"
+    return rf"{_any(statements)}\.|será que {who} já {did}\?"

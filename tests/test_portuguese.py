@@ -20,7 +20,7 @@ def corpus(tmp_path_factory):
 
 
 def test_the_default_corpus_is_the_same_in_every_python(corpus):
-    assert hashlib.sha256(corpus).hexdigest()[:16] == "4bf566cfb414e82f"
+    assert hashlib.sha256(corpus).hexdigest()[:16] == "fa710cfdaa40257f"
 
 
 def test_sentences_are_distinct_short_and_well_formed(corpus):
@@ -84,8 +84,8 @@ def test_the_check_accepts_every_phrase_of_every_template():
         ("Meus irmãos leem as revistas antigas no ônibus.", "antigas", "antigos"),
         ("Meus irmãos leem as revistas antigas no ônibus.", "antigas", "antiga"),
         ("Meus irmãos leem as revistas antigas no ônibus.", "Meus", "Meu"),
-        ("Júlia está cansada, mas vai lavar os pratos.", "cansada", "cansado"),
-        ("Júlia está cansada, mas vai lavar os pratos.", "vai", "vão"),
+        ("Júlia estava cansada, então dormiu cedo.", "cansada", "cansado"),
+        ("Júlia está com sono, mas vai lavar os pratos.", "vai", "vão"),
         ("Ontem, João pintou a porta velha.", "pintou", "vai pintar"),
         ("Ontem, João pintou a porta velha.", "João", "Joao"),
         ("As alunas foram à padaria de manhã.", "à", "ao"),

@@ -83,7 +83,6 @@ def _doing(form: int, activity: words.Activity) -> Iterator[Template]:
     who, what, described = _subjects(form), _objects(activity), _described_objects(activity)
     do, does, did = activity.infinitive, activity.present[number], activity.past[number]
     will, was_going_to, is_ = ("vai", "vão")[number], ("ia", "iam")[number], ("está", "estão")[number]
-    hindered = [adjective[form] for adjective in words.HINDRANCES]
 
     yield "{} {} {} {}.", (who, [does, did, f"{will} {do}"], described, activity.settings)
     yield "{}, {} {} {}.", (words.PAST_DAYS, who, [did], described)
@@ -93,7 +92,7 @@ def _doing(form: int, activity: words.Activity) -> Iterator[Template]:
     yield "{}, então {} {} {}.", (words.CHANCES, who, [did], what)
     yield "{} não {} {} porque {}.", (who, [did], what, words.OBSTACLES)
     yield "{} {} {} {}, mas {}.", (who, [was_going_to], [do], what, words.OBSTACLES)
-    yield "{} {} {}, mas {} {} {}.", (who, [is_], hindered, [will], [do], what)
+    yield "{} {} {}, mas {} {} {}.", (who, [is_], words.HINDRANCES, [will], [do], what)
     yield "Será que {} já {} {}?", (who, [did], described)
 
 

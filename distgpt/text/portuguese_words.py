@@ -131,7 +131,8 @@ MOODS = (
         "resfriado", "tomou/tomaram chuva, passou/passaram frio", "ficou/ficaram em casa, tomou/tomaram sopa"
     ),
 )
-HINDRANCES = _inflect("cansado", "ocupado", "gripado")
+# Not adjectives: gender across a verb is the last thing a small model learns, so only the moods ask for it.
+HINDRANCES = ("com sono", "sem tempo", "sem ânimo")
 
 # Clauses with no subject to agree with, which suit any activity.
 PAST_DAYS = ("ontem", "anteontem")
