@@ -1,5 +1,7 @@
 """The failures that users are told about in a sentence, without a traceback."""
 
+import signal
+
 
 class DistgptError(Exception):
     """The work cannot go on. The message gives the cause and, where there is one, the cure."""
@@ -7,3 +9,11 @@ class DistgptError(Exception):
 
 class InputError(DistgptError):
     """An option, a text or a checkpoint that the user supplied cannot be used."""
+
+
+class StoppedError(DistgptError):
+    """A signal ended the run early. Whatever it had trained is saved."""
+
+    def __init__(self, by: signal.Signals) -> None:
+        super().__init__(f"Stopped by {by.name} before training began.")
+        self.by = by

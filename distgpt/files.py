@@ -29,3 +29,10 @@ def replace_durably(written: Path, target: Path) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def shown(path: Path | str) -> Path:
+    """For messages: relative to the current folder, if it lies within it."""
+    whole = Path(os.path.abspath(path))
+    inside = whole.is_relative_to(Path.cwd()) and not str(whole.relative_to(Path.cwd())).startswith("-")
+    return whole.relative_to(Path.cwd()) if inside else whole

@@ -49,6 +49,17 @@ def huge_pages(size: int) -> mmap.mmap | None:
     return memory
 
 
+def allowed_cores() -> int | None:
+    """The physical cores behind the CPUs that this process may run on."""
+    if not available():
+        return None
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    try:
+        return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    except OSError:
+        return None
+
+
 def memory_limit() -> int | None:
     """The bytes that this process's container or batch job may use."""
     return min(

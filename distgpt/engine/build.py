@@ -19,7 +19,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload, register_jitable
 
-from distgpt import model
+from distgpt import linux, model
 from distgpt.engine import matmul, packing, tiles, vectors
 from distgpt.engine.compiled import target_machine
 from distgpt.engine.dialect import OPTIONS
@@ -122,4 +122,5 @@ def build(target: Target, kernels: Sequence[Callable[..., Any]] = KERNELS) -> by
 
 
 if __name__ == "__main__":
+    linux.die_with_parent()
     sys.stdout.buffer.write(build(Target(*sys.argv[1:])))

@@ -68,9 +68,7 @@ def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
                 (folder / "unfinished").write_bytes(hashlib.sha256(code).digest() + code)
                 replace_durably(folder / "unfinished", path)
     except OSError as error:
-        tell(
-            f"Cannot keep the compiled code in {folder} ({error.strerror}). Set DISTGPT_CACHE to another folder."
-        )
+        tell(f"Cannot keep the compiled code in {folder} ({error.strerror}). DISTGPT_CACHE moves it.")
     return code or _compile(target)
 
 

@@ -79,7 +79,7 @@ class CompiledEngine(Engine):
         return cast(Kernel, self._functions[kernel])
 
     def resolve_precision(self, asked: str, width: int) -> str:
-        """The precision asked for if this CPU has it, or else fp32. `auto` asks for the fastest that is safe."""
+        """What was asked for if this CPU has it, or else fp32. `auto` asks for the fastest safe one."""
         if asked == "auto":
             asked = "fp32" if width < NARROWEST_ROUNDED else "bf16"
         precision = asked if self.target.path(asked) and self.multiplies_rightly(asked) else "fp32"

@@ -48,7 +48,8 @@ def matmul(out: Matrix, a: Matrix, b: Matrix, accumulate: bool, arithmetic: Arit
     elif bits == 32 and USES_BLAS:
         blas_product(
             address(out.data), out.row_step, a.rows, b.cols, a.cols,
-            address(a.data), leading_step(a), order(a), address(b.data), leading_step(b), order(b), accumulate,
+            address(a.data), leading_step(a), order(a),
+            address(b.data), leading_step(b), order(b), accumulate,
         )  # fmt: skip
     else:
         tiled(out, a, transposed(b), accumulate, bits, arithmetic.scratch)
@@ -96,7 +97,8 @@ def tiled(out: Matrix, left: Matrix, right: Matrix, accumulate: bool, bits: int,
                         multiply_tile(
                             bits, address(row(out, i + r)[j + c :]), 4 * out.row_step,
                             min(TILE, rows.rows - r), min(TILE, columns.rows - c),
-                            a.start + r // TILE * a.tile_step, a.line_step, a.word_step, address(left_notes[r:]),
+                            a.start + r // TILE * a.tile_step, a.line_step, a.word_step,
+                            address(left_notes[r:]),
                             b.start + c // TILE * b.tile_step, b.word_step, address(right_notes[c:]),
                             words, accumulate or k > 0,
                         )  # fmt: skip

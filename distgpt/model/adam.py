@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
 
 def merge(total: Floats, norms: Floats, slots: Matrix, start: int, stop: int) -> None:
-    """Overwrite total[start:stop] with the sum of the slots' rows, and `norms` with each block's squared norm."""
+    """Overwrite total[start:stop] with the slots' sum, and `norms` with each block's squared norm."""
     for first in range(start, stop, BLOCK):
         result, count = total[first:], min(BLOCK, stop - first)
         squares = real(0)

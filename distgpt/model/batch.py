@@ -37,7 +37,7 @@ def sequence_length(batch: Batch, first: int) -> int:
 def draw_starts(
     starts: Integers, count: int, text: Text, seed: int, step: int, first: int, prefix: bool
 ) -> None:
-    """Where windows `first` to `first + count` of a step begin: anywhere, or if `prefix` where a line does."""
+    """Where windows `first` to `first + count` of a step begin: anywhere, or (`prefix`) at a line."""
     step_key = mix(mix(seed, FOR_STARTS), step)
     for i in range(count):
         start = below(mix(step_key, first + i), text.length)

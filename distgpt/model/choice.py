@@ -40,7 +40,7 @@ def likeliest(values: Floats, count: int) -> int:
 
 
 def keep_likeliest(probabilities: Floats, count: int, most: int, enough: float) -> float:
-    """Keep the likeliest until there are `most`, or they sum to `enough`. Zeroes the rest, returns the sum."""
+    """Zero all but the likeliest: `most` of them, or fewer that sum to `enough`. Returns their sum."""
     mass = 0.0
     for _ in range(most):
         token = likeliest(probabilities, count)

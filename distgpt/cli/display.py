@@ -1,0 +1,82 @@
+"""What training looks like: a progress bar in a terminal, and plain lines anywhere else."""
+
+import math
+import time
+from typing import Any, TextIO
+
+from distgpt.options import spell_duration
+from distgpt.printable import printable
+from distgpt.runs.checkpoint import Progress
+from distgpt.runs.journal import Record, step_line
+from distgpt.runs.status import seconds_left
+from distgpt.settings import Settings
+from distgpt.training.listener import Listener
+
+REDRAW_SECONDS = 0.25
+
+
+class Lines(Listener):
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def note(self, text: str) -> None:
+        self.stream.write(printable(text) + "\n")
+
+    def began(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def logged(self, record: Record) -> None:
+        self.note(step_line(record, self.settings.steps))
+
+    def close(self) -> None:
+        pass
+
+
+class Bar(Lines):
+    """Only validations leave a line behind."""
+
+    _bar: Any = None
+
+    def note(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.out(printable(text), highlight=False)
+        else:
+            super().note(text)
+
+    def began(self, settings: Settings) -> None:
+        from rich import console, progress
+
+        super().began(settings)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console.Console(file=self.stream),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task, self._drawn, self._loss = self._bar.add_task("", total=1), 0.0, math.nan
+        self._bar.start()
+        self._bar.console.show_cursor()  # Ctrl-Z or SIGKILL would leave it hidden.
+
+    def logged(self, record: Record) -> None:
+        if "val_loss" in record:
+            super().logged(record)
+
+    def stepped(self, progress: Progress, loss: float) -> None:
+        self._loss = 0.9 * self._loss + 0.1 * loss if math.isfinite(self._loss) else loss
+        if time.monotonic() - self._drawn < REDRAW_SECONDS:
+            return
+        self._drawn = time.monotonic()
+        settings, seconds = self.settings, max(progress.seconds, 1e-9)
+        left = seconds_left(settings, progress.step, seconds) or 0
+        step = f"step {progress.step}" + (f"/{settings.steps}" if settings.steps else "")
+        speed = f"{progress.tokens / seconds:,.0f} tokens/s"
+        text = f"{step} | loss {self._loss:.3f} | {speed} | {spell_duration(left)} left"
+        self._bar.update(self._task, completed=seconds / (seconds + left), description=text, refresh=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,104 @@
+"""Printing that can never cost a run: not if the terminal closes, nor if nobody reads the pipe."""
+
+import contextlib
+import io
+import json
+import os
+import queue
+import re
+import signal
+import sys
+import threading
+from typing import Any, TextIO
+
+from distgpt.errors import DistgptError, InputError, StoppedError
+from distgpt.printable import printable
+
+MOST_WAITING = 10_000
+
+
+class Background(io.TextIOBase):
+    """Writes to a stream from a thread, and drops what that stream will not take."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._is_terminal = stream, stream.isatty()
+        self._waiting: queue.Queue[str | None] = queue.Queue()
+        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
+        self._writer.start()
+
+    def write(self, text: str) -> int:
+        if self._waiting.qsize() < MOST_WAITING:
+            self._waiting.put(text)
+        return len(text)
+
+    def isatty(self) -> bool:
+        return self._is_terminal
+
+    def _keep_writing(self) -> None:
+        while (text := self._waiting.get()) is not None:
+            write(self._stream, text)
+
+    def finish(self, patience: float | None = None) -> bool:
+        """Wait for all that has been written. False if the stream is still blocked after `patience`."""
+        self._waiting.put(None)
+        self._writer.join(patience)
+        return not self._writer.is_alive()
+
+
+def write(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Send the rest nowhere. Otherwise Python would try again as it exits, and change the exit status."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def use_utf8() -> None:
+    """Whatever the locale, and also if a stream was closed before we started."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8")
+
+
+def tell(text: str) -> None:
+    """Progress and errors."""
+    write(sys.stderr, printable(text) + "\n")
+
+
+def show(text: str) -> None:
+    """Results."""
+    print(printable(text), flush=True)
+
+
+def show_json(value: Any) -> None:
+    text = json.dumps(value, ensure_ascii=False, indent=2)
+    print(
+        re.sub(r"[^\n -~]", lambda c: c[0] if c[0].isprintable() else json.dumps(c[0])[1:-1], text),
+        flush=True,
+    )
+
+
+def explain(error: BaseException) -> tuple[str, int]:
+    """The message and the exit status for a failure. Raises it again if it is a fault of ours."""
+    match error:
+        case StoppedError():
+            return str(error), 130 if error.by == signal.SIGINT else 75
+        case KeyboardInterrupt():
+            return "Interrupted.", 130
+        case DistgptError():
+            return f"error: {error}", 2 if isinstance(error, InputError) else 1
+        case MemoryError():
+            return "error: Out of memory.", 1
+        case OSError(filename=None):
+            return f"error: {error.strerror or error}", 1
+        case OSError():
+            return f"error: {error.filename}: {error.strerror}", 2
+    raise error

@@ -1,0 +1,101 @@
+"""The commands and their flags. Imports little, so that --help is quick."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from distgpt.errors import InputError
+from distgpt.options import duration, flag, options_of, paths
+from distgpt.settings import ENGINES, Sampling, Settings
+
+METAVARS = {int: "N", float: "X", str: "TEXT", duration: "TIME", paths: "PATH"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **details: Any) -> None:
+        super().__init__(allow_abbrev=False, **details)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}\nSee: {self.prog} --help")
+
+
+def add_options(parser: Any, owner: Any) -> None:
+    """A flag for each field of a dataclass. One that is not typed stays None."""
+    groups = {"": parser}
+    defaults = {field.name: field.default for field in dataclasses.fields(owner)}
+    for name, option in options_of(owner).items():
+        if option.group not in groups:
+            groups[option.group] = parser.add_argument_group(option.group)
+        details: dict[str, Any] = {"metavar": "|".join(option.choices) or METAVARS.get(option.kind)}
+        if option.kind is bool:
+            details = {"action": "store_true", "default": None}
+        elif option.kind is paths:
+            details |= {"nargs": "+", "action": "extend"}
+        has_default = defaults[name] and defaults[name] is not dataclasses.MISSING
+        help = f"{option.help} (default: {defaults[name]})" if has_default else option.help
+        groups[option.group].add_argument(flag(name), help=help, **details)
+
+
+def typed_options(arguments: argparse.Namespace, owner: Any) -> dict[str, Any]:
+    return {name: value for name in options_of(owner) if (value := getattr(arguments, name)) is not None}
+
+
+def parse(words: Sequence[str], program: str) -> argparse.Namespace:
+    root = Parser(prog=program)
+    commands = root.add_subparsers(dest="command", metavar="COMMAND")
+    summaries = {}
+
+    def command(name: str, summary: str) -> Any:
+        summaries[name] = summary
+        return commands.add_parser(name, description=summary.capitalize() + ".")
+
+    def model_command(name: str, summary: str) -> Any:
+        parser = command(name, summary)
+        parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one checkpoint file")
+        parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(default: best)")
+        parser.add_argument("--engine", choices=ENGINES, default="compiled", help="(default: compiled)")
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        return parser
+
+    train = command("train", "train a character-level GPT, on all of this machine's cores")
+    run = train.add_argument_group("run")
+    run.add_argument(
+        "--run", type=Path, metavar="DIR", help="the run's folder (default: checkpoints/<data's name>)"
+    )
+    run.add_argument(
+        "--resume", nargs="?", type=Path, const=True, default=False, metavar="RUN",
+        help="go on with RUN, or with --run, or with the newest run of this data",
+    )  # fmt: skip
+    add_options(train, Settings)
+
+    add_options(model_command("sample", "write text with a trained model"), Sampling)
+
+    evaluate = model_command("eval", "measure a model's loss")
+    evaluate.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATH",
+        help="(default: the run's held-out text)",
+    )
+    evaluate.add_argument("--encoding", metavar="TEXT", help="of --data")
+
+    status = command("status", "say how runs are doing")
+    status.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    status.add_argument("--json", action="store_true", help="print an object, or for several runs a list")
+
+    dataset = command("dataset", "write the built-in corpus of Portuguese sentences")
+    dataset.add_argument("--count", type=int, default=85_000, metavar="N", help="(default: 85000)")
+    dataset.add_argument("--seed", type=int, default=42, metavar="N", help="(default: 42)")
+    dataset.add_argument("--out", type=Path, metavar="PATH", help="(default: under data/)")
+
+    train.usage = "%(prog)s [OPTIONS]"
+    train.formatter_class = argparse.RawDescriptionHelpFormatter
+    others = "".join(f"\n  {name:10} {summary}" for name, summary in summaries.items() if name != "train")
+    train.description = (
+        f"{train.description}\nWithout a command, {program} trains. The others have a --help too:\n{others}"
+    )
+    return root.parse_args(words if words and not words[0].startswith("-") else ["train", *words])

@@ -1,0 +1,69 @@
+"""The `status` command."""
+
+import argparse
+from typing import Any
+
+from distgpt.cli.output import show, show_json, tell
+from distgpt.errors import InputError
+from distgpt.files import shown
+from distgpt.options import command, spell_duration
+from distgpt.runs.status import status_of
+
+
+def status(arguments: argparse.Namespace) -> int:
+    runs = arguments.runs
+    if len(runs) == 1:
+        found = status_of(runs[0], tell)
+        show_json(found) if arguments.json else show_one(found, runs[0].is_dir())
+        return 0
+    statuses = []
+    for run in runs:  # `status checkpoints/*` meets a README, and one ruined run should not hide the others.
+        try:
+            statuses.append(status_of(run, tell))
+        except InputError as error:
+            tell(str(error))
+    if not statuses:
+        raise InputError("None of these is a run.")
+    show_json(statuses) if arguments.json else show_table(statuses)
+    return 0
+
+
+def facts(status: dict[str, Any]) -> dict[str, str]:
+    steps, loss = status["settings"]["steps"], status["best_loss"]
+    speed, left = status["tokens_per_second"], status["seconds_left"]
+    return {
+        "run": status["run"],
+        "state": status["state"],
+        "step": f"{status['step']}/{steps}" if steps else str(status["step"]),
+        "best loss": "-" if loss is None else f"{loss:.4f} at {status['best_step']}",
+        "tokens/s": f"{speed:,.0f}" if speed else "-",
+        "time left": spell_duration(left) if left else "-",
+    }
+
+
+def show_one(status: dict[str, Any], is_folder: bool) -> None:
+    for name, value in (facts(status) | {"checkpoint": shown(status["checkpoint"])}).items():
+        show(f"{name:11}{value}")
+    if status["state"] in ("stopped", "crashed") and is_folder:
+        show(f"To resume: {command('--resume', shown(status['run']))}")
+
+
+def show_table(statuses: list[dict[str, Any]]) -> None:
+    """A row for each run, with a column for each setting in which they differ."""
+    differing = [
+        name for name in statuses[0]["settings"] if len({str(s["settings"][name]) for s in statuses}) > 1
+    ]
+    rows = [
+        facts(s) | {name.replace("_", "-"): spell(s["settings"][name]) for name in differing}
+        for s in statuses
+    ]
+    rows.insert(0, {name: name for name in rows[0]})
+    widths = {name: max(len(row[name]) for row in rows) for name in rows[0]}
+    for row in rows:
+        show("  ".join(row[name].ljust(width) for name, width in widths.items()).rstrip())
+
+
+def spell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(str(shown(path)) for path in value) or "-"
+    return "-" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,67 @@
+"""The `train` command."""
+
+import argparse
+import math
+import os
+import sys
+from typing import TextIO, cast
+
+from distgpt.cli.display import Bar, Lines
+from distgpt.cli.output import Background, explain, tell, write
+from distgpt.cli.parser import typed_options
+from distgpt.files import shown
+from distgpt.options import command, spell_duration
+from distgpt.printable import printable
+from distgpt.runs.folder import RunFolder
+from distgpt.runs.journal import log_note
+from distgpt.settings import Sampling, Settings
+from distgpt.training.recipe import closing_samples
+from distgpt.training.session import Finished, run_training
+
+BLOCKED_SECONDS = 3
+
+
+def train(arguments: argparse.Namespace) -> int:
+    stream = Background(sys.stderr)
+    display = (Bar if stream.isatty() else Lines)(cast(TextIO, stream))
+    finished, status = None, 0
+    try:
+        try:
+            finished = run_training(
+                typed_options(arguments, Settings), arguments.run, arguments.resume, display
+            )
+        finally:
+            display.close()
+    except BaseException as error:
+        message, status = explain(error)
+        display.note(message)
+    if not stream.finish(None if finished else BLOCKED_SECONDS):
+        os._exit(status)  # A normal exit would wait for the reader, and a signal asked us to go.
+    if finished and finished.trained:
+        conclude(finished)
+    return status
+
+
+def conclude(finished: Finished) -> None:
+    from distgpt.use.trained import load_model
+
+    settings, progress = finished.description.settings, finished.description.progress
+
+    def report(text: str) -> None:
+        log_note(RunFolder(finished.run), text)
+        write(sys.stdout, printable(text) + "\n")
+
+    loss = progress.best_loss or 0.0
+    report(
+        f"Finished {progress.step:,} steps in {spell_duration(progress.seconds)}. "
+        f"Best validation loss {loss:.4f} ({loss / math.log(2):.3f} bits), at step {progress.best_step}."
+    )
+    if loss > 1.1 * math.log(len(finished.description.vocabulary)):
+        tell(f"That is worse than guessing. Try a lower --lr than {settings.lr:g}.")
+    how = closing_samples(settings)
+    if settings.samples:
+        model = load_model(finished.run, "best", settings.engine, tell)
+        samples = model.samples(Sampling(**how, count=settings.samples, seed=settings.seed))
+        report("\n" + ("\n" if settings.lines else "\n\n").join(samples) + "\n")
+    engine = settings.engine if settings.engine != "compiled" else None
+    report(f"To sample more: {command('sample', shown(finished.run), **how, engine=engine)}")

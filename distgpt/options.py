@@ -1,0 +1,140 @@
+"""How an option is declared: once, as a field of a dataclass. Its flag, help and checks come from there."""
+
+import dataclasses
+import math
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from distgpt.errors import InputError
+
+UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def duration(text: str) -> float:
+    """The seconds in a text such as 90, 45s, 10m or 1h30m."""
+    if not re.fullmatch(r"(\d*\.?\d+[dhms])+|\d*\.?\d+", text):
+        raise ValueError(text)
+    return sum(float(number) * UNITS[unit or "s"] for number, unit in re.findall(r"([\d.]+)(\w?)", text))
+
+
+def spell_duration(seconds: float) -> str:
+    """For people: the two largest units."""
+    seconds = round(seconds)
+    if seconds < 60:
+        return f"{seconds}s"
+    return (
+        f"{seconds // 60}m{seconds % 60:02}s"
+        if seconds < 3600
+        else f"{seconds // 3600}h{seconds // 60 % 60:02}m"
+    )
+
+
+def paths(text: str) -> str:
+    """The kind of an option that takes several files or folders."""
+    return os.path.abspath(os.path.expanduser(text))
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    kind: Any  # bool, int, float, str, duration or paths
+    help: str
+    group: str = ""
+    low: float = 0
+    high: float = 10**15
+    choices: tuple[str, ...] = ()
+    optional: bool = False  # whether None is a value
+
+    def accept(self, name: str, value: Any) -> Any:
+        """The value in its stored form, from a command line, a Python caller or a checkpoint."""
+        if value is None and self.optional:
+            return None
+        try:
+            return self._converted(value)
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"{flag(name)} must be {self.expected()}, not {value!r:.60}.") from None
+
+    def _converted(self, value: Any) -> Any:
+        if self.kind is paths:
+            return tuple(
+                paths(os.fspath(one)) for one in (value if isinstance(value, list | tuple) else [value])
+            )
+        if self.kind in (bool, str):
+            if not isinstance(value, self.kind) or (self.choices and value not in self.choices):
+                raise ValueError
+            return value
+        number = self.kind(value) if isinstance(value, str) else value
+        if isinstance(number, bool) or not (math.isfinite(number) and self.low <= number <= self.high):
+            raise ValueError
+        if self.kind is int and number != int(number):
+            raise ValueError
+        return int(number) if self.kind is int else float(number)
+
+    def expected(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        if self.kind in (int, float):
+            low, high = (f"{end:,}" if self.kind is int else f"{end:g}" for end in (self.low, self.high))
+            noun = "a whole number" if self.kind is int else "a number"
+            return f"{noun} of at least {low}" if self.high == Option.high else f"{noun} from {low} to {high}"
+        return {
+            bool: "true or false",
+            str: "text",
+            paths: "paths",
+            duration: "a time such as 30s, 10m or 8h",
+        }[self.kind]
+
+
+def option(kind: Any, help: str, default: Any = dataclasses.MISSING, **details: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"option": Option(kind, help, **details)})
+
+
+def options_of(owner: Any) -> dict[str, Option]:
+    return {field.name: field.metadata["option"] for field in dataclasses.fields(owner)}
+
+
+def accepted(owner: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of a dataclass's options, checked and in their stored form."""
+    known = options_of(owner)
+    if unknown := sorted(values.keys() - known.keys()):
+        raise InputError(f"There is no option {unknown[0]!r:.60}.")
+    return {name: known[name].accept(name, value) for name, value in values.items()}
+
+
+def accept_fields(instance: Any) -> None:
+    """For the `__post_init__` of a frozen dataclass of options."""
+    for name, value in accepted(instance, vars(instance)).items():
+        object.__setattr__(instance, name, value)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    """Options as they are typed."""
+    words: list[str] = []
+    for name, value in values.items():
+        if value is True:
+            words.append(flag(name))
+        elif isinstance(value, tuple):
+            words += [flag(name), *value] if value else []
+        elif value is not None and value is not False:
+            text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+            words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return words
+
+
+class Program:
+    """How users start distgpt, for the commands that messages suggest. The command line sets it."""
+
+    words: tuple[str, ...] = ("distgpt",)
+
+
+def command(*words: object, **values: Any) -> str:
+    """A command that can be pasted into this system's shell."""
+    every = [*Program.words, *map(str, words), *as_words(values)]
+    return subprocess.list2cmdline(every) if os.name == "nt" else shlex.join(every)

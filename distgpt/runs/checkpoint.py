@@ -1,0 +1,189 @@
+"""One checkpoint: a safetensors file that holds all that a resume needs. See docs/checkpoint-format.md.
+
+A file may come from anywhere. So it is only ever parsed as JSON and floats, and its claims are
+checked against its size before anything is allocated.
+"""
+
+import ctypes
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import safetensors
+
+from distgpt.errors import InputError
+from distgpt.model.adam import State
+from distgpt.model.matrix import Floats
+from distgpt.model.parameters import Shape, named_matrices, parameter_count
+from distgpt.settings import Settings
+from distgpt.text.vocabulary import Vocabulary
+
+FORMAT = 1
+KEY = "distgpt"
+LARGEST_HEADER = 16 << 20
+CHUNK = 1 << 20
+
+
+class DamagedCheckpointError(InputError):
+    """The file is not what was written: it is cut short, or changed, or never was a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come."""
+
+    step: int = 0
+    updates: int = 0  # Adam's own count, which leaves out skipped steps
+    tokens: int = 0
+    seconds: float = 0.0
+    best_loss: float | None = None
+    best_step: int | None = None
+    stale: int = 0  # validations since the best
+    skipped: int = 0  # steps in a row whose loss or gradient was not finite
+    warm_from: int = 0  # the step after which the latest warm-up began
+    fade_from: int | None = None  # the step at which patience ran out
+    finished: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if not isinstance(value, field.type) or not 0 <= (value or 0) < 2**62:  # type: ignore[arg-type]
+                raise InputError(f"{field.name} cannot be {value!r:.60}.")
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of a checkpoint but its tensors."""
+
+    settings: Settings
+    typed: tuple[str, ...]  # the settings that the user gave
+    vocabulary: Vocabulary
+    fingerprint: str  # of the text
+    progress: Progress
+
+    @property
+    def shape(self) -> Shape:
+        return self.settings.shape(len(self.vocabulary))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A file that was read, and found whole."""
+
+    path: Path
+    description: Description
+    weights_sha256: str
+    state: State  # with empty buffers for what was not asked for
+
+
+def layout(shape: Shape) -> Iterator[tuple[str, str, int, list[int]]]:
+    """Each tensor's name, the field of `State` that it belongs to, its start there, and its shape."""
+    start = 0
+    for name, m in named_matrices(_no_floats(), shape).items():
+        yield name, "weights", start, [m.rows, m.cols]
+        start += m.rows * m.cols
+    for field in ("mean", "square"):
+        yield f"adam.{field}", field, 0, [start]
+
+
+def _no_floats() -> Floats:
+    return memoryview(bytearray()).cast("f")
+
+
+def _checksum(stored: dict[str, Any], digests: list[str]) -> str:
+    return hashlib.sha256(json.dumps([stored, digests], sort_keys=True).encode()).hexdigest()
+
+
+def write_checkpoint(path: Path, description: Description, state: State) -> None:
+    """Raises OSError if it cannot. The caller gives the file its real name afterwards."""
+    stored = dataclasses.asdict(description) | {"format": FORMAT, "vocabulary": description.vocabulary.tokens}
+    stored["sha256"] = _checksum(stored, [hashlib.sha256(buffer).hexdigest() for buffer in state])
+    tensors = {}
+    for name, field, start, shape in layout(description.shape):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(getattr(state, field), 4 * start))
+        tensors[name] = safetensors.TensorSpec(
+            dtype="float32", shape=shape, data_ptr=address, data_len=4 * math.prod(shape)
+        )
+    try:
+        safetensors.serialize_file(tensors, path, metadata={KEY: json.dumps(stored)})
+    except safetensors.SafetensorError as error:
+        raise OSError(0, str(error).rpartition("I/O error: ")[2].partition(" (os error")[0]) from None
+
+
+def read_description(path: Path) -> Description:
+    """From the header alone: quick, but not checked against the checksum."""
+    with _open(path) as file:
+        return _read_header(file, path)[0]
+
+
+def read_checkpoint(path: Path, keep: tuple[str, ...] = ()) -> Checkpoint:
+    """Check the whole file, and return the fields of its `State` that are named in `keep`."""
+    with _open(path) as file:
+        description, stored, offsets = _read_header(file, path)
+        size = 4 * parameter_count(description.shape)
+        buffers = {field: memoryview(bytearray(size if field in keep else 0)) for field in State._fields}
+        digests = {field: hashlib.sha256() for field in State._fields}
+        passing = memoryview(bytearray(CHUNK))
+        for name, field, start, shape in layout(description.shape):
+            file.seek(offsets[name])
+            stop = 4 * (start + math.prod(shape))
+            for first in range(4 * start, stop, CHUNK):
+                chunk = (buffers[field][first:] if field in keep else passing)[: min(CHUNK, stop - first)]
+                file.readinto(chunk)  # type: ignore[attr-defined]
+                digests[field].update(chunk)
+    if stored.pop("sha256", None) != _checksum(stored, [digest.hexdigest() for digest in digests.values()]):
+        raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match.")
+    state = State(*(buffer.cast("f") for buffer in buffers.values()))
+    return Checkpoint(path, description, digests["weights"].hexdigest(), state)
+
+
+def _open(path: Path) -> BinaryIO:
+    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        raise DamagedCheckpointError(f"{path} is not a regular file.")
+    return path.open("rb")
+
+
+def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any], dict[str, int]]:
+    """The description, its stored form, and where in the file each tensor starts."""
+    try:
+        (length,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(length) if length <= LARGEST_HEADER else b"")
+        stored = json.loads(header.pop("__metadata__")[KEY])
+        is_newer = stored["format"] > FORMAT
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise DamagedCheckpointError(
+            f"{path} is not a distgpt checkpoint, or its header is damaged."
+        ) from None
+    if is_newer:
+        raise InputError(
+            f"{path} has format {stored['format']!r:.20}, from a newer distgpt. Upgrade to read it."
+        )
+    try:
+        description = Description(
+            Settings(**stored["settings"]),
+            tuple(map(str, stored["typed"])),
+            Vocabulary(tuple(stored["vocabulary"])),
+            str(stored["fingerprint"]),
+            Progress(**stored["progress"]),
+        )
+        size, expected = os.fstat(file.fileno()).st_size, 8 + length + 12 * parameter_count(description.shape)
+        if size != expected:
+            raise InputError(f"it has {size:,} bytes, and its model needs {expected:,}.")
+        offsets = {}
+        for name, _, _, shape in layout(description.shape):
+            first, stop = (8 + length + offset for offset in header[name]["data_offsets"])
+            fits = type(first) is int and 0 < first == stop - 4 * math.prod(shape) and stop <= size
+            if not fits or (header[name]["dtype"], header[name]["shape"]) != ("F32", shape):
+                raise InputError(f"its tensor {name} does not fit its model.")
+            offsets[name] = first
+    except (InputError, ValueError, LookupError, TypeError) as error:
+        cause = error if isinstance(error, InputError) else "its description is incomplete."
+        raise DamagedCheckpointError(f"{path} is damaged: {cause}") from None
+    return description, stored, offsets

@@ -1,0 +1,85 @@
+"""What a run writes down as it goes: `metrics.jsonl` for programs, and `train.log` for people."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from distgpt.printable import printable
+from distgpt.runs.folder import RunFolder
+
+Record = dict[str, Any]
+
+
+def whole_records(path: Path) -> Iterator[tuple[Record, int]]:
+    """Each record before the first torn line, with the file's length up to its end."""
+    length = 0
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                return
+            if not (
+                line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int)
+            ):
+                return
+            length += len(line)
+            yield record, length
+
+
+def step_line(record: Record, steps: int | None) -> str:
+    def number(name: str) -> float:
+        return math.nan if record[name] is None else float(record[name])
+
+    parts = [
+        f"step {record['step']}" + (f"/{steps}" if steps else ""),
+        f"loss {number('loss'):.4f}",
+        f"lr {record['lr']:.6f}",
+        f"norm {number('grad_norm'):.2f}",
+        f"{record['tokens'] / max(record['seconds'], 1e-9):,.0f} tokens/s",
+    ]
+    return " | ".join(parts + ([f"val {number('val_loss'):.4f}"] if "val_loss" in record else []))
+
+
+class Journal:
+    """A full disk never stops it: records wait in memory until they can be written."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        """Drops the records after `step`, as those steps will be taken again."""
+        self.folder = folder
+        self._waiting = b""
+        self._length = max(
+            (end for record, end in whole_records(folder.metrics) if record["step"] <= step), default=0
+        )
+        if folder.metrics.exists():
+            os.truncate(folder.metrics, self._length)
+
+    def record(self, record: Record) -> None:
+        self._waiting += json.dumps(record, allow_nan=False).encode() + b"\n"
+        with contextlib.suppress(OSError):
+            self._write(durably=False)
+
+    def sync(self) -> None:
+        """Comes before each checkpoint, which must never be ahead of the metrics. Raises OSError."""
+        if self._waiting or self._length:
+            self._write(durably=True)
+
+    def _write(self, durably: bool) -> None:
+        with self.folder.metrics.open("ab") as file:
+            if file.tell() > self._length:  # A write failed half way.
+                file.truncate(self._length)
+            file.write(self._waiting)
+            file.flush()
+            self._length, self._waiting = os.fstat(file.fileno()).st_size, b""
+            if durably:
+                os.fsync(file.fileno())
+
+
+def log_note(folder: RunFolder, text: str) -> None:
+    with contextlib.suppress(OSError), folder.log.open("a", encoding="utf-8") as file:
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}\n")

@@ -1,0 +1,44 @@
+"""The state of a run, without loading its model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from distgpt.runs.folder import Tell, find_checkpoint
+from distgpt.runs.owner import read_owner, seems_alive
+from distgpt.settings import Settings
+
+
+def seconds_left(settings: Settings, step: int, seconds: float) -> float | None:
+    """Until the nearer limit, at the run's average speed."""
+    by_time = [settings.time - seconds] if settings.time else []
+    by_steps = [(settings.steps - step) * seconds / step] if settings.steps and step else []
+    return max(0.0, min(by_time + by_steps)) if by_time or by_steps else None
+
+
+def status_of(run: Path, tell: Tell) -> dict[str, Any]:
+    owner = read_owner(run) if run.is_dir() else None
+    checkpoint = find_checkpoint(run, "last", tell)
+    settings, progress = checkpoint.description.settings, checkpoint.description.progress
+    step, seconds = progress.step, progress.seconds
+    if progress.finished:
+        state = "finished"
+    elif owner is not None and seems_alive(owner):
+        state = "training"
+        if isinstance(owner.get("step"), int) and isinstance(owner.get("seconds"), float):
+            step, seconds = max((step, seconds), (owner["step"], owner["seconds"]))
+    else:
+        state = "stopped" if owner is None else "crashed"
+    return {
+        "run": str(run),
+        "state": state,
+        "step": step,
+        "best_loss": progress.best_loss,
+        "best_step": progress.best_step,
+        "seconds": seconds,
+        "tokens_per_second": step * settings.batch * settings.context / seconds if seconds else None,
+        "seconds_left": 0.0 if progress.finished else seconds_left(settings, step, seconds),
+        "settings": dataclasses.asdict(settings),
+        "checkpoint": str(checkpoint.path.absolute()),
+        "weights_sha256": checkpoint.weights_sha256,
+    }

@@ -1,0 +1,123 @@
+"""Every setting of a run. Those without a default here are chosen in `training/recipe.py`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from distgpt.errors import InputError
+from distgpt.model.parameters import Shape
+from distgpt.options import accept_fields, duration, option, paths
+
+text = partial(option, group="data")
+model = partial(option, group="model")
+optimizer = partial(option, group="optimizer")
+machine = partial(option, group="machine")
+pace = partial(option, group="pace")
+
+ENGINES = ("compiled", "python")
+PRESETS = ("tiny", "small", "medium", "large", "article")
+LARGEST_SEED = 2**32 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    data: tuple[str, ...] = text(paths, "text files or folders (default: built-in Portuguese sentences)")
+    lines: bool = text(bool, "each line is a document of its own, as in a list of names", False)
+    encoding: str = text(str, "of files that have no byte order mark", "utf-8")
+    clean: bool = text(bool, "straighten quotes and dashes, and tidy spaces and punctuation", False)
+    holdout: str = text(
+        str,
+        "validate on blocks spread through each file, or on its tail",
+        "spread",
+        choices=("spread", "tail"),
+    )
+    val_data: tuple[str, ...] = text(paths, "validate on these instead, and hold nothing out", ())
+    windows: str = text(
+        str, "start windows anywhere, or where lines start", "random", choices=("random", "prefix")
+    )
+
+    preset: str | None = model(str, "a ready shape", None, choices=PRESETS, optional=True)
+    arch: str = model(
+        str, "rotary positions, or the article's learned ones", "rope", choices=("rope", "classic")
+    )
+    layers: int = model(int, "transformer blocks", low=1, high=256)
+    heads: int = model(int, "attention heads in each block", low=1, high=256)
+    width: int = model(int, "numbers in each token's vector", low=1, high=16_384)
+    context: int = model(int, "characters that the model sees at once", low=1, high=32_768)
+    dropout: float = model(
+        float, "share of the embedding and of each block's outputs that is zeroed", high=0.95
+    )
+    init_std: float = model(
+        float, "deviation of all first weights; 0 gives each matrix its own", 0.0, high=10
+    )
+    seed: int = model(int, "decides the first weights, the windows and dropout", 42, high=LARGEST_SEED)
+
+    batch: int = optimizer(int, "windows a step, over all workers", low=1, high=1_000_000)
+    steps: int | None = optimizer(int, "steps to train", low=1, optional=True)
+    time: float | None = optimizer(
+        duration, "time to train, such as 10m or 8h", None, low=0.01, optional=True
+    )
+    lr: float = optimizer(float, "the highest learning rate", low=1e-30, high=1e38)
+    lr_min: float = optimizer(float, "the learning rate at the end", high=1e38)
+    warmup: int = optimizer(int, "steps over which the rate rises")
+    schedule: str = optimizer(
+        str, "after the warm-up: flat and then linear, or a cosine", "linear", choices=("linear", "cosine")
+    )
+    clip: float = optimizer(float, "the largest global norm of a gradient; 0 never clips", 1.0)
+    weight_decay: float = optimizer(float, "AdamW's decay, of all matrices but the embeddings", high=1000)
+    beta2: float = optimizer(float, "how slowly Adam forgets squared gradients", 0.99, high=0.99999)
+    embedding_rate: float = optimizer(
+        float, "the embeddings' learning rate, as a multiple of --lr", 10.0, high=1000
+    )
+
+    workers: int = machine(int, "worker processes (default: the usable physical cores)", low=1, high=1024)
+    shards: int = machine(
+        int, "parts of each batch (default: the workers, at most the batch)", low=1, high=65_536
+    )
+    engine: str = machine(str, "compiled by Numba, or the bare interpreter", "compiled", choices=ENGINES)
+    precision: str = machine(
+        str, "of matrix products in training", "auto", choices=("auto", "fp32", "bf16", "int8")
+    )
+
+    log_every: int = pace(int, "steps between logged lines", low=1)
+    eval_every: int = pace(int, "steps between validations; 0: only at the end")
+    save_every: float = pace(duration, "time between checkpoints (default: 60s, more for large models)")
+    patience: int = pace(int, "finish after this many validations without a new best; 0: never", 0)
+    samples: int = pace(int, "samples to print at the end", high=100_000)
+
+    def __post_init__(self) -> None:
+        accept_fields(self)
+        if self.width % self.heads:
+            raise InputError(f"--width {self.width} must be a multiple of --heads {self.heads}.")
+        if self.arch == "rope" and self.width // self.heads % 2:
+            raise InputError(
+                f"--width {self.width} over --heads {self.heads} must be even: --arch rope turns pairs."
+            )
+        if self.lr_min > self.lr:
+            raise InputError(f"--lr-min {self.lr_min:g} must not be above --lr {self.lr:g}.")
+        if self.shards > self.batch:
+            raise InputError(
+                f"--shards {self.shards} must not be above --batch {self.batch}: each needs a window."
+            )
+        if self.steps is None and self.time is None:
+            raise InputError("A run needs --steps or --time.")
+
+    def shape(self, vocabulary: int) -> Shape:
+        return Shape(self.arch == "rope", self.layers, self.heads, self.width, self.context, vocabulary)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    prompt: str = option(str, "the text to continue", "")
+    count: int | None = option(
+        int, "samples (default: 20 lines, or one passage)", None, low=1, high=10**7, optional=True
+    )
+    length: int = option(int, "the most characters after the prompt", 500, high=10**8)
+    temperature: float = option(float, "0 is greedy; higher is more daring", 0.8, high=1e6)
+    top_k: int = option(int, "draw among this many likeliest characters; 0: all", 0)
+    top_p: float = option(float, "draw among the likeliest that make up this share", 1.0, low=1e-9, high=1)
+    seed: int | None = option(
+        int, "repeats the samples (default: new each time)", None, high=LARGEST_SEED, optional=True
+    )
+
+    def __post_init__(self) -> None:
+        accept_fields(self)

@@ -1,0 +1,105 @@
+"""The training loop."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from distgpt.errors import DistgptError
+from distgpt.runs.checkpoint import Progress
+from distgpt.runs.journal import Record
+from distgpt.settings import Settings
+from distgpt.training.listener import Listener
+from distgpt.training.saving import Saver
+from distgpt.training.schedule import fade_steps, is_last, learning_rate
+from distgpt.training.server import Outcome, ParameterServer
+
+MOST_SKIPPED = 20
+
+
+class DivergedError(DistgptError):
+    def __init__(self, settings: Settings, step: int) -> None:
+        super().__init__(
+            f"Training has diverged: at step {step} the loss, gradient or weights are still not finite. "
+            f"Start a new run with a lower --lr than {settings.lr:g}, a longer --warmup, or --precision fp32."
+        )
+
+
+class Trainer:
+    """`progress` always describes the server's committed state, so the two can be saved at any moment."""
+
+    def __init__(self, server: ParameterServer, saver: Saver, progress: Progress, listener: Listener) -> None:
+        self.server, self.saver, self.progress, self.listener = server, saver, progress, listener
+        self.settings, self.clock = server.settings, saver.clock
+
+    def news(self) -> dict[str, Any]:
+        """For the heartbeat, which also keeps the clock going through a long save."""
+        self.clock.now()
+        return {"step": self.progress.step, "seconds": self.progress.seconds}
+
+    def train(self) -> None:
+        settings, server = self.settings, self.server
+        origin = self.clock.now() - self.progress.seconds
+        step_seconds = 0.0
+        while not self.progress.finished:
+            before, began = self.progress, self.clock.now()
+            step, expected_end = before.step + 1, began - origin + step_seconds
+            rate = learning_rate(settings, before, step, expected_end)
+            last = is_last(settings, before, step, expected_end)
+
+            outcome = server.propose(step, rate, before.updates)
+            step_seconds = self.clock.now() - began
+            validates = last or (settings.eval_every and step % settings.eval_every == 0)
+            val_loss = server.validate(outcome) if validates else None
+
+            after = self._advanced(outcome, val_loss, self.clock.now() - origin, last)
+            server.commit(outcome)
+            self.progress = after
+
+            if validates or step == 1 or step % settings.log_every == 0:
+                self.listener.logged(record_of(after, outcome, rate, val_loss))
+            self.listener.stepped(after, outcome.loss)
+            if not last:
+                self.saver.save_if_due(after, server.state, step_seconds)
+
+    def _advanced(self, outcome: Outcome, val_loss: float | None, seconds: float, last: bool) -> Progress:
+        before, settings = self.progress, self.settings
+        step = before.step + 1
+        changes: dict[str, Any] = {
+            "step": step,
+            "updates": before.updates + outcome.updated,
+            "tokens": before.tokens + settings.batch * settings.context,
+            "seconds": seconds,
+            "skipped": 0 if outcome.updated else before.skipped + 1,
+            "finished": last,
+        }
+        if (
+            changes["skipped"] >= MOST_SKIPPED
+            or (last and not math.isfinite(val_loss or 0))
+            or (last and not changes["updates"])
+        ):
+            raise DivergedError(settings, step)
+        if changes["skipped"] == 1:
+            self.listener.note(f"Skipped step {step}: its loss, gradient or new weights were not finite.")
+        if val_loss is None:
+            return replace(before, **changes)
+        if val_loss < (math.inf if before.best_loss is None else before.best_loss):
+            return replace(before, **changes, best_loss=max(0.0, val_loss), best_step=step, stale=0)
+        if 0 < settings.patience <= before.stale + 1 and before.fade_from is None and not last:
+            self.listener.note(
+                f"Validation has stopped improving. Finishing within {fade_steps(step)} steps."
+            )
+            changes["fade_from"] = step
+        return replace(before, **changes, stale=before.stale + 1)
+
+
+def record_of(progress: Progress, outcome: Outcome, rate: float, val_loss: float | None) -> Record:
+    """A line of `metrics.jsonl`. JSON has no NaN, so what is not finite is null."""
+    record = {
+        "step": progress.step,
+        "loss": outcome.loss,
+        "lr": rate,
+        "grad_norm": outcome.norm,
+        "tokens": progress.tokens,
+        "seconds": progress.seconds,
+    } | ({} if val_loss is None else {"val_loss": val_loss})
+    return {name: value if math.isfinite(value) else None for name, value in record.items()}

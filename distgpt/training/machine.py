@@ -1,0 +1,38 @@
+"""How many CPUs and how much memory this process may really use."""
+
+import math
+
+import psutil
+
+from distgpt import linux
+from distgpt.errors import InputError
+
+
+def usable_cpus() -> int:
+    """Hardware threads, within this process's affinity and its container's quota."""
+    process = psutil.Process()
+    allowed = (
+        len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )
+    return max(1, min(allowed, math.ceil(linux.cpu_limit() or allowed)))
+
+
+def usable_cores() -> int:
+    """Two threads of one core share its multipliers, so a second worker there gains nothing."""
+    return min(usable_cpus(), linux.allowed_cores() or psutil.cpu_count(logical=False) or usable_cpus())
+
+
+def free_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    return min(available, linux.memory_limit() or available)
+
+
+def spell_bytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def require_memory(needed: int, cure: str) -> None:
+    if needed > (free := free_memory()):
+        raise InputError(
+            f"This needs about {spell_bytes(needed)} of memory, and {spell_bytes(free)} is free. {cure}"
+        )

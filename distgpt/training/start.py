@@ -1,0 +1,124 @@
+"""Getting a run ready: a new one, or one from a checkpoint. Refusals come before anything is written."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from distgpt.engine.engines import load_engine
+from distgpt.errors import InputError
+from distgpt.files import shown
+from distgpt.model.adam import State
+from distgpt.model.parameters import parameter_count
+from distgpt.options import command, spell_duration
+from distgpt.runs.checkpoint import Checkpoint, Description, Progress
+from distgpt.settings import Settings
+from distgpt.text.corpus import Corpus
+from distgpt.training.listener import Recorder
+from distgpt.training.machine import require_memory
+from distgpt.training.recipe import choose_settings
+from distgpt.training.resume import continued
+from distgpt.training.tasks import Job, Sampler, memory_needed
+from distgpt.training.texts import built_in_text, corpus_of, describe_files
+
+MOST_WORKERS_ON_WINDOWS = 60  # It waits on no more pipes at once.
+
+
+@dataclass
+class Start:
+    job: Job
+    description: Description
+    state: State | None  # None for first weights that are yet to be drawn
+
+
+def new_run(typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder) -> Start:
+    text = {} if "data" in typed else built_in_text(recorder.note)
+    corpus = corpus_of(typed | text)
+    settings = choose_settings(typed | text, corpus)
+    names = (*sorted(typed), *(["sampler"] if sampler else []))
+    description = Description(settings, names, corpus.vocabulary, corpus.fingerprint, Progress())
+    return _on_this_machine(description, corpus, None, sampler, recorder)
+
+
+def resumed_run(
+    checkpoint: Checkpoint, run: Path, typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    description = continued(checkpoint.description, typed, run)
+    if "sampler" in description.typed and sampler is None:
+        raise InputError(
+            f"{run} draws its windows with a sampler, which is never stored. Pass it again, from Python."
+        )
+    if "data" not in description.typed:
+        description = replace(
+            description, settings=replace(description.settings, **built_in_text(recorder.note))
+        )
+    corpus = same_corpus(description, run)
+    recorder.note(f"Resuming {shown(run)} from step {description.progress.step}.")
+    if description.settings.workers > description.settings.shards and "workers" in typed:
+        most = min(description.settings.workers, description.settings.batch)
+        if most > description.settings.shards:
+            recorder.note(
+                f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
+            )
+    return _on_this_machine(description, corpus, checkpoint.state, sampler, recorder)
+
+
+def same_corpus(description: Description, run: Path) -> Corpus:
+    """The run's text, which must not have changed."""
+    settings = description.settings
+    for name, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
+        if missing := [path for path in paths if not os.path.exists(path)]:
+            raise InputError(f"The text of {run} is not at {missing[0]}. Say where it is now with {name}.")
+    corpus = corpus_of(vars(settings), description.vocabulary)
+    if corpus.fingerprint != description.fingerprint:
+        raise InputError(
+            f"The text in {', '.join(settings.data + settings.val_data)} has changed since {run} began.\n"
+            "Point --data at the old text, or start a new run: "
+            + command(data=settings.data, lines=settings.lines)
+        )
+    return corpus
+
+
+def _on_this_machine(
+    description: Description, corpus: Corpus, state: State | None, sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    settings = description.settings
+    describe_files(corpus, recorder.note, recorder.write_down)
+    if os.name == "nt" and settings.workers > MOST_WORKERS_ON_WINDOWS:
+        raise InputError(f"On Windows, --workers must be at most {MOST_WORKERS_ON_WINDOWS}.")
+    require_memory(
+        memory_needed(settings, description.shape),
+        "Lower --width, --layers, --context, --workers or --shards.",
+    )
+
+    engine = load_engine(settings.engine, recorder.note)
+    precision = engine.resolve_precision(settings.precision, settings.width)
+    if settings.precision not in ("auto", precision):
+        recorder.note(
+            f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}."
+        )
+    settings = replace(settings, precision=precision)
+    job = Job(settings, corpus, engine, sampler)
+    for line in _summary(job):
+        recorder.note(line)
+    return Start(job, replace(description, settings=settings), state)
+
+
+def _summary(job: Job) -> list[str]:
+    settings: Settings = job.settings
+    corpus, tokens = job.corpus, settings.batch * settings.context
+    limits = [f"{settings.steps:,} steps"] if settings.steps else []
+    limits += [spell_duration(settings.time)] if settings.time else []
+    if settings.steps:
+        passes = f"{settings.steps * tokens / corpus.train.length:,.3g} passes over the text"
+    else:
+        passes = f"{1000 * tokens / corpus.train.length:,.3g} passes over the text every 1,000 steps"
+    return [
+        f"Text:    {corpus.train.length:,} tokens to train on, {corpus.validation.length:,} held out, "
+        f"vocabulary {len(corpus.vocabulary):,}",
+        f"Model:   {parameter_count(job.shape):,} parameters; {settings.arch}, layers {settings.layers}, "
+        f"heads {settings.heads}, width {settings.width}, context {settings.context}",
+        f"Plan:    {' or '.join(limits)}, batch {settings.batch}: {passes}",
+        f"Machine: workers {settings.workers}, shards {settings.shards}, "
+        f"{job.engine.describe(settings.precision)}",
+    ]

@@ -1,0 +1,122 @@
+"""What a worker can be asked to do. Each task is a pure function of the shared buffers that it reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from distgpt.engine.engines import Engine, allocate, empty_batch
+from distgpt.model.adam import Update, adam, merge
+from distgpt.model.batch import draw_starts, load_windows
+from distgpt.model.gpt import Gradient, Model, backward, score
+from distgpt.model.matrix import row
+from distgpt.model.parameters import Shape, embedding_count, parameter_count
+from distgpt.model.workspace import Plan, Workspace, workspace_size
+from distgpt.settings import Settings
+from distgpt.text.corpus import Corpus
+from distgpt.training.scoring import Scorer, open_text, scoring_plan
+from distgpt.training.shared import Buffers, SharedBytes
+
+PIECE_ROWS = 1024  # A shard goes through the model in pieces, so a large batch costs time and not memory.
+LONGEST_KEPT_MAPS = 256  # Beyond this context, recomputing probabilities is as fast as fetching them.
+PROCESS_BYTES = 60 << 20
+
+Sampler = Callable[[int, int, int], int]
+"""(step, the window's index in its batch, tokens in the training stream) -> where the window starts"""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs to know. cloudpickle carries it, so the sampler may be a lambda or a closure."""
+
+    settings: Settings
+    corpus: Corpus
+    engine: Engine
+    sampler: Sampler | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.settings.shape(len(self.corpus.vocabulary))
+
+
+def piece_windows(settings: Settings) -> int:
+    """Follows from the settings alone, because it orders a sum."""
+    largest_shard = -(-settings.batch // settings.shards)
+    pieces = -(-largest_shard // max(1, PIECE_ROWS // settings.context))
+    return -(-largest_shard // pieces)
+
+
+def training_plan(settings: Settings) -> Plan:
+    rows = -(-piece_windows(settings) * settings.context // 16) * 16  # Every matrix starts on a cache line.
+    return Plan(rows, keeps_layers=True, keeps_maps=settings.context <= LONGEST_KEPT_MAPS)
+
+
+def memory_needed(settings: Settings, shape: Shape) -> int:
+    """In bytes, for the server and all its workers."""
+    training = min(settings.workers, settings.shards) * workspace_size(shape, training_plan(settings))
+    scoring = settings.workers * workspace_size(shape, scoring_plan(shape))
+    shared = Buffers.size(parameter_count(shape), settings.shards)
+    return shared + 4 * (training + scoring) + (settings.workers + 1) * PROCESS_BYTES
+
+
+class Tasks:
+    """`state` is the index of one of the two states in the shared buffers."""
+
+    def __init__(self, job: Job, memory: SharedBytes) -> None:
+        self.job, self.settings, self.shape, self.engine = job, job.settings, job.shape, job.engine
+        self.buffers = Buffers(memory, parameter_count(self.shape), job.settings.shards)
+        self.train = open_text(job.corpus.train, job.corpus.vocabulary)
+        self.validation = open_text(job.corpus.validation, job.corpus.vocabulary)
+        self.piece = piece_windows(job.settings)
+        self.starts = allocate(self.piece, "q")
+        self.batch = empty_batch(self.piece * self.shape.context)
+
+    @cached_property
+    def work(self) -> Workspace:
+        return self.engine.workspace(self.shape, training_plan(self.settings), self.settings.precision)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.engine, self.shape)
+
+    def gradient(self, state: int, step: int, shard: int) -> tuple[float, int]:
+        """Overwrite a slot with the gradient of its shard's summed loss. Returns the loss and tokens."""
+        engine, settings = self.engine, self.settings
+        model = Model(self.shape, self.buffers.states[state].weights, settings.dropout)
+        start, stop = (settings.batch * i // settings.shards for i in (shard, shard + 1))
+        loss, tokens = 0.0, 0
+        for first in range(start, stop, self.piece):
+            count = min(self.piece, stop - first)
+            self._place_windows(step, first, count)
+            rows = engine[load_windows](
+                self.batch, self.train, self.starts, count, settings.context, settings.seed, step, first
+            )
+            batch = self.batch._replace(rows=rows)
+            loss += engine[score](model, batch, self.work)
+            engine[backward](Gradient(row(self.buffers.slots, shard), first > start), model, batch, self.work)
+            tokens += rows
+        return loss, tokens
+
+    def _place_windows(self, step: int, first: int, count: int) -> None:
+        if self.job.sampler is None:
+            prefix = self.settings.windows == "prefix"
+            self.engine[draw_starts](self.starts, count, self.train, self.settings.seed, step, first, prefix)
+        else:
+            for i in range(count):
+                self.starts[i] = self.job.sampler(step, first + i, self.train.length) % self.train.length
+
+    def merge(self, start: int, stop: int) -> None:
+        self.engine[merge](self.buffers.total, self.buffers.norms, self.buffers.slots, start, stop)
+
+    def update(self, state: int, decision: tuple[float, ...], start: int, stop: int) -> float:
+        """Overwrite a range of the other state. Returns the new weights' sum of squares."""
+        new, old = self.buffers.states[1 - state], self.buffers.states[state]
+        matrices = Update(*decision)  # type: ignore[arg-type]
+        embeddings = matrices._replace(rate=matrices.rate * self.settings.embedding_rate, decay=0.0)
+        border = min(max(start, embedding_count(self.shape)), stop)
+        parts = (embeddings, start, border), (matrices, border, stop)
+        return sum(
+            self.engine[adam](new, old, self.buffers.total, *part) for part in parts if part[1] < part[2]
+        )
+
+    def score(self, state: int, start: int, stop: int) -> tuple[float, int]:
+        return self.scorer.score(self.buffers.states[state].weights, self.validation, start, stop)

@@ -1,0 +1,43 @@
+"""A worker process: take a task from the pipe, do it, answer, and again."""
+
+import os
+import pickle
+import threading
+from multiprocessing import parent_process
+from multiprocessing.connection import Connection
+from typing import Any
+
+from distgpt import linux
+from distgpt.training.shared import SharedBytes
+from distgpt.training.signals import leave_to_server
+from distgpt.training.tasks import Tasks
+
+ONE_THREAD = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def work(pipe: "Connection[Any, Any]", job: SharedBytes, memory: SharedBytes) -> None:
+    """Answers with (True, result) or (False, cause). The first answer says that the worker is ready."""
+    linux.die_with_parent()
+    leave_to_server()
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    os.environ.update(dict.fromkeys(ONE_THREAD, "1"))
+    try:
+        tasks = Tasks(pickle.loads(job.view()), memory)
+        with tasks.engine.one_thread():
+            result = None
+            while True:
+                pipe.send((True, result))
+                name, *arguments = pipe.recv()
+                result = getattr(tasks, name)(*arguments)
+    except Exception as error:
+        try:
+            pipe.send((False, f"{type(error).__name__}: {error}"[:500]))
+        finally:  # Also if the server has gone, which is then what the error was about.
+            os._exit(1)
+
+
+def _follow_parent() -> None:
+    """Leave when the server has gone, also in the middle of a long task."""
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
