@@ -9,8 +9,7 @@ from distgpt.printable import printable
 from distgpt.runs.checkpoint import Progress
 from distgpt.runs.journal import Record, step_line
 from distgpt.runs.status import seconds_left
-from distgpt.settings import Settings
-from distgpt.training.listener import Listener
+from distgpt.training.listener import Listener, Running
 
 REDRAW_SECONDS = 0.25
 
@@ -22,8 +21,8 @@ class Lines(Listener):
     def note(self, text: str) -> None:
         self.stream.write(printable(text) + "\n")
 
-    def began(self, settings: Settings) -> None:
-        self.settings = settings
+    def began(self, run: Running) -> None:
+        self.settings = run.description.settings
 
     def logged(self, record: Record) -> None:
         self.note(step_line(record, self.settings.steps))
@@ -43,10 +42,10 @@ class Bar(Lines):
         else:
             super().note(text)
 
-    def began(self, settings: Settings) -> None:
+    def began(self, run: Running) -> None:
         from rich import console, progress
 
-        super().began(settings)
+        super().began(run)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),
             progress.TextColumn("{task.description}", markup=False),

@@ -68,6 +68,9 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
         "--resume", nargs="?", type=Path, const=True, default=False, metavar="RUN",
         help="go on with RUN, or with --run, or with the newest run of this data",
     )  # fmt: skip
+    run.add_argument(
+        "--init-from", type=Path, metavar="RUN", help="start from this run's weights, on other text"
+    )
     add_options(train, Settings)
 
     add_options(model_command("sample", "write text with a trained model"), Sampling)

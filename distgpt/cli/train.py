@@ -28,7 +28,11 @@ def train(arguments: argparse.Namespace) -> int:
     try:
         try:
             finished = run_training(
-                typed_options(arguments, Settings), arguments.run, arguments.resume, display
+                typed_options(arguments, Settings),
+                arguments.run,
+                arguments.resume,
+                arguments.init_from,
+                display,
             )
         finally:
             display.close()
@@ -56,7 +60,9 @@ def conclude(finished: Finished) -> None:
         f"Finished {progress.step:,} steps in {spell_duration(progress.seconds)}. "
         f"Best validation loss {loss:.4f} ({loss / math.log(2):.3f} bits), at step {progress.best_step}."
     )
-    if loss > 1.1 * math.log(len(finished.description.vocabulary)):
+    if settings.windows == "prefix":
+        tell("Validation scores whole lines, and --windows prefix has trained only on their openings.")
+    elif loss > 1.1 * math.log(len(finished.description.vocabulary)):
         tell(f"That is worse than guessing. Try a lower --lr than {settings.lr:g}.")
     how = closing_samples(settings)
     if settings.samples:

@@ -49,11 +49,15 @@ def code_name(target: Target) -> str:
     return digest.hexdigest()[:24]
 
 
-def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
-    """The object file for a CPU: from the cache, or compiled now, once for all who are waiting for it."""
+def code_folder() -> Path:
     import platformdirs
 
-    folder = cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
+    return cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
+
+
+def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
+    """The object file for a CPU: from the cache, or compiled now, once for all who are waiting for it."""
+    folder = code_folder()
     path = folder / f"{code_name(target)}.o"
     if code := _cached(path):
         return code

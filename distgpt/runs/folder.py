@@ -29,6 +29,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
+        self.events = path / "events.jsonl"
         self.log = path / "train.log"
         self.unfinished = path / ".saving"
 

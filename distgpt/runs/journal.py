@@ -1,4 +1,4 @@
-"""What a run writes down as it goes: `metrics.jsonl` for programs, and `train.log` for people."""
+"""What a run writes down as it goes: `metrics.jsonl` and `events.jsonl` for programs, `train.log` for people."""
 
 import contextlib
 import json
@@ -83,3 +83,9 @@ class Journal:
 def log_note(folder: RunFolder, text: str) -> None:
     with contextlib.suppress(OSError), folder.log.open("a", encoding="utf-8") as file:
         file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}\n")
+
+
+def log_event(folder: RunFolder, step: int, kind: str, text: str) -> None:
+    """Begins its own line, in case a crash tore the one before. Readers skip lines that are not JSON."""
+    with contextlib.suppress(OSError), folder.events.open("a", encoding="utf-8") as file:
+        file.write("\n" + json.dumps({"step": step, "kind": kind, "text": text}))

@@ -1,8 +1,23 @@
 """How a run tells its caller what is happening. The library itself prints nothing."""
 
-from distgpt.runs.checkpoint import Progress
-from distgpt.runs.journal import Journal, Record, log_note, step_line
-from distgpt.settings import Settings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from distgpt.engine.engines import Engine
+from distgpt.model.matrix import Floats
+from distgpt.runs.checkpoint import Description, Progress
+from distgpt.runs.folder import RunFolder
+from distgpt.runs.journal import Journal, Record, log_event, log_note, step_line
+
+
+@dataclass(frozen=True)
+class Running:
+    """A run whose workers are ready."""
+
+    folder: RunFolder
+    description: Description  # as this launch found it
+    engine: Engine
+    weights: Callable[[], Floats]  # the latest, which stay valid until the listener returns
 
 
 class Listener:
@@ -11,7 +26,7 @@ class Listener:
     def note(self, text: str) -> None:
         """A line for people."""
 
-    def began(self, settings: Settings) -> None:
+    def began(self, run: Running) -> None:
         """The workers are ready."""
 
     def stepped(self, progress: Progress, loss: float) -> None:
@@ -29,15 +44,25 @@ class Recorder(Listener):
         self._journal: Journal | None = None
         self._early: list[str] = []
         self._steps: int | None = None
+        self._step = 0
 
-    def write_to(self, journal: Journal) -> None:
-        self._journal = journal
+    def write_to(self, journal: Journal, step: int) -> None:
+        self._journal, self._step = journal, step
         for text in self._early:
             log_note(journal.folder, text)
 
     def note(self, text: str) -> None:
         self.write_down(text)
         self.caller.note(text)
+
+    def event(self, kind: str, text: str) -> None:
+        """A note that also goes into `events.jsonl`: a `resume` or a `fault`."""
+        if self._journal:
+            log_event(self._journal.folder, self._step, kind, text)
+        self.note(text)
+
+    def fault(self, text: str) -> None:
+        self.event("fault", text)
 
     def write_down(self, text: str) -> None:
         """For the log alone."""
@@ -46,11 +71,12 @@ class Recorder(Listener):
         else:
             self._early.append(text)
 
-    def began(self, settings: Settings) -> None:
-        self._steps = settings.steps
-        self.caller.began(settings)
+    def began(self, run: Running) -> None:
+        self._steps = run.description.settings.steps
+        self.caller.began(run)
 
     def stepped(self, progress: Progress, loss: float) -> None:
+        self._step = progress.step
         self.caller.stepped(progress, loss)
 
     def logged(self, record: Record) -> None:

@@ -8,7 +8,7 @@ from distgpt.errors import DistgptError
 from distgpt.runs.checkpoint import Progress
 from distgpt.runs.journal import Record
 from distgpt.settings import Settings
-from distgpt.training.listener import Listener
+from distgpt.training.listener import Recorder
 from distgpt.training.saving import Saver
 from distgpt.training.schedule import fade_steps, is_last, learning_rate
 from distgpt.training.server import Outcome, ParameterServer
@@ -27,7 +27,7 @@ class DivergedError(DistgptError):
 class Trainer:
     """`progress` always describes the server's committed state, so the two can be saved at any moment."""
 
-    def __init__(self, server: ParameterServer, saver: Saver, progress: Progress, listener: Listener) -> None:
+    def __init__(self, server: ParameterServer, saver: Saver, progress: Progress, listener: Recorder) -> None:
         self.server, self.saver, self.progress, self.listener = server, saver, progress, listener
         self.settings, self.clock = server.settings, saver.clock
 
@@ -79,7 +79,7 @@ class Trainer:
         ):
             raise DivergedError(settings, step)
         if changes["skipped"] == 1:
-            self.listener.note(f"Skipped step {step}: its loss, gradient or new weights were not finite.")
+            self.listener.fault(f"Skipped step {step}: its loss, gradient or new weights were not finite.")
         if val_loss is None:
             return replace(before, **changes)
         if val_loss < (math.inf if before.best_loss is None else before.best_loss):

@@ -4,11 +4,11 @@ import math
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from distgpt.inference.scoring import scoring_tasks
 from distgpt.model.adam import BLOCK, State, Update
 from distgpt.model.parameters import parameter_count
 from distgpt.training.machine import usable_cpus
 from distgpt.training.pool import Pool, Task
-from distgpt.training.scoring import scoring_tasks
 from distgpt.training.tasks import Tasks
 
 BETA1 = 0.9
@@ -58,9 +58,9 @@ class ParameterServer:
         squares = self._by_ranges("update", self.current, tuple(update))
         return Outcome(loss, norm, updated=all(map(math.isfinite, squares)))
 
-    def validate(self, outcome: Outcome) -> float:
-        """The held-out loss of the weights that `commit` would leave."""
-        state = self.current ^ outcome.updated
+    def validate(self, outcome: Outcome | None = None) -> float:
+        """The held-out loss of the weights: as they are, or as committing `outcome` would leave them."""
+        state = self.current ^ bool(outcome and outcome.updated)
         ranges = scoring_tasks(self.tasks.engine, self.tasks.validation, self.tasks.shape)
         scores = self.pool.run([("score", state, *piece) for piece in ranges])
         return float(sum(loss for loss, _ in scores) / sum(count for _, count in scores))

@@ -18,7 +18,8 @@ from distgpt.runs.journal import Journal
 from distgpt.runs.owner import Ownership, refuse_if_owned
 from distgpt.settings import Settings
 from distgpt.training.clock import Clock
-from distgpt.training.listener import Listener, Recorder
+from distgpt.training.inherit import inherit_weights
+from distgpt.training.listener import Listener, Recorder, Running
 from distgpt.training.loop import Trainer
 from distgpt.training.pool import Pool, WorkersFailedError
 from distgpt.training.resume import continued, default_folder, extension, newest_run
@@ -41,6 +42,7 @@ def run_training(
     options: Mapping[str, Any],
     run: Path | None = None,
     resume: Path | bool = False,
+    init_from: Path | None = None,
     listener: Listener | None = None,
     sampler: Sampler | None = None,
 ) -> Finished:
@@ -49,7 +51,7 @@ def run_training(
     with ExitStack() as cleanup:
         session = Session(typed, Recorder(listener or Listener()), sampler, cleanup)
         source = resume if isinstance(resume, Path) else session.find_run(run) if resume else None
-        return session.begin(run) if source is None else session.resume(source, run)
+        return session.begin(run, init_from) if source is None else session.resume(source, run)
 
 
 class Session:
@@ -66,10 +68,10 @@ class Session:
             self.recorder.note("There is no run to resume, so a new one starts.")
         return found
 
-    def begin(self, run: Path | None) -> Finished:
+    def begin(self, run: Path | None, init_from: Path | None) -> Finished:
         if run:
             _require_vacant(RunFolder(run))
-        start = new_run(self.typed, self.sampler, self.recorder)
+        start = new_run(self.typed, init_from, self.sampler, self.recorder)
         wanted = run or default_folder(self.typed)
         with _writing(wanted):
             folder = RunFolder(run) if run else RunFolder.claim_new(wanted)
@@ -140,10 +142,13 @@ class Session:
         job, description, recorder = start.job, start.description, self.recorder
         size = Buffers.size(parameter_count(job.shape), job.settings.shards)
         memory = self.cleanup.enter_context(closing(SharedBytes(size)))
-        pool = self.cleanup.enter_context(closing(Pool(job, memory, self.clock, self.stop, recorder.note)))
+        pool = self.cleanup.enter_context(closing(Pool(job, memory, self.clock, self.stop, recorder.fault)))
         server = ParameterServer(Tasks(job, memory), pool)
+        is_new = start.state is None
         if start.state is None:
             job.engine[initialize](server.state.weights, job.shape, job.settings.seed, job.settings.init_std)
+            if start.parent:
+                inherit_weights(server.state.weights, job.shape, start.parent)
         else:
             for shared, stored in zip(server.state, start.state, strict=True):
                 shared[:] = stored
@@ -152,16 +157,20 @@ class Session:
         self.stop.defer()
         with _writing(folder.path):
             journal = Journal(folder, description.progress.step)
-            recorder.write_to(journal)
-            saver = Saver(description, journal, owner, self.clock, recorder.note)
+            recorder.write_to(journal, description.progress.step)
+            saver = Saver(description, journal, owner, self.clock, recorder.fault)
             saver.save(description.progress, server.state)
         recorder.note(f"Run:     {shown(folder.path)}")
+        if not is_new:
+            recorder.event("resume", f"Resuming from step {description.progress.step}.")
         trainer = Trainer(server, saver, description.progress, recorder)
         owner.crashed, owner.news = True, trainer.news
         how = f"To resume: {command('--resume', shown(folder.path))}"
         try:
             pool.start(job.settings.workers)
-            recorder.began(job.settings)
+            if start.parent:
+                recorder.note(f"The parent's loss on this held-out text is {server.validate():.4f}.")
+            recorder.began(Running(folder, description, job.engine, lambda: server.state.weights))
             trainer.train()
         except (StoppedError, WorkersFailedError) as error:
             pool.close()

@@ -7,13 +7,14 @@ from typing import Any
 
 from distgpt.engine.engines import load_engine
 from distgpt.errors import InputError
-from distgpt.files import shown
 from distgpt.model.adam import State
 from distgpt.model.parameters import parameter_count
 from distgpt.options import command, spell_duration
 from distgpt.runs.checkpoint import Checkpoint, Description, Progress
+from distgpt.runs.folder import find_checkpoint
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
+from distgpt.training.inherit import inherited_settings
 from distgpt.training.listener import Recorder
 from distgpt.training.machine import require_memory
 from distgpt.training.recipe import choose_settings
@@ -29,15 +30,20 @@ class Start:
     job: Job
     description: Description
     state: State | None  # None for first weights that are yet to be drawn
+    parent: Checkpoint | None = None  # whose weights then replace the drawn ones
 
 
-def new_run(typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder) -> Start:
-    text = {} if "data" in typed else built_in_text(recorder.note)
-    corpus = corpus_of(typed | text)
-    settings = choose_settings(typed | text, corpus)
+def new_run(
+    typed: dict[str, Any], init_from: Path | None, sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    parent = find_checkpoint(init_from, "best", recorder.note, ("weights",)) if init_from else None
+    given = inherited_settings(parent.description, typed) if parent else typed
+    given = given if "data" in typed else given | built_in_text(recorder.note)
+    corpus = corpus_of(given, parent.description.vocabulary if parent else None)
     names = (*sorted(typed), *(["sampler"] if sampler else []))
+    settings = choose_settings(given, corpus)
     description = Description(settings, names, corpus.vocabulary, corpus.fingerprint, Progress())
-    return _on_this_machine(description, corpus, None, sampler, recorder)
+    return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
 
 
 def resumed_run(
@@ -53,7 +59,6 @@ def resumed_run(
             description, settings=replace(description.settings, **built_in_text(recorder.note))
         )
     corpus = same_corpus(description, run)
-    recorder.note(f"Resuming {shown(run)} from step {description.progress.step}.")
     if description.settings.workers > description.settings.shards and "workers" in typed:
         most = min(description.settings.workers, description.settings.batch)
         if most > description.settings.shards:
@@ -73,8 +78,8 @@ def same_corpus(description: Description, run: Path) -> Corpus:
     if corpus.fingerprint != description.fingerprint:
         raise InputError(
             f"The text in {', '.join(settings.data + settings.val_data)} has changed since {run} began.\n"
-            "Point --data at the old text, or start a new run: "
-            + command(data=settings.data, lines=settings.lines)
+            "Point --data at the old text, or go on from this model in a new run: "
+            + command("--init-from", run, data=settings.data, val_data=settings.val_data)
         )
     return corpus
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from distgpt.engine.engines import Engine, allocate, empty_batch
+from distgpt.inference.scoring import Scorer, open_text, scoring_plan
 from distgpt.model.adam import Update, adam, merge
 from distgpt.model.batch import draw_starts, load_windows
 from distgpt.model.gpt import Gradient, Model, backward, score
@@ -13,10 +14,9 @@ from distgpt.model.parameters import Shape, embedding_count, parameter_count
 from distgpt.model.workspace import Plan, Workspace, workspace_size
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
-from distgpt.training.scoring import Scorer, open_text, scoring_plan
 from distgpt.training.shared import Buffers, SharedBytes
 
-PIECE_ROWS = 1024  # A shard goes through the model in pieces, so a large batch costs time and not memory.
+PIECE_ROWS = 1024  # A shard goes through the model in pieces, so a large batch costs time, not memory.
 LONGEST_KEPT_MAPS = 256  # Beyond this context, recomputing probabilities is as fast as fetching them.
 PROCESS_BYTES = 60 << 20
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distgpt.engine.engines import Engine, load_engine
+from distgpt.inference.decoding import Decoder, group_size
+from distgpt.inference.scoring import Scorer, open_text, scoring_plan, scoring_tasks
 from distgpt.model.cache import cache_size
 from distgpt.model.choice import Choice
 from distgpt.model.gpt import Model
@@ -22,10 +24,8 @@ from distgpt.settings import Sampling
 from distgpt.text.corpus import Stream, prepare_for_scoring
 from distgpt.text.normalize import normalize
 from distgpt.training.machine import require_memory, usable_cores
-from distgpt.training.scoring import Scorer, open_text, scoring_plan, scoring_tasks
 from distgpt.training.start import same_corpus
 from distgpt.training.texts import text_options, token_cache
-from distgpt.use.decoding import Decoder, group_size
 
 Result = TypeVar("Result")
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from distgpt.engine.engines import Engine, allocate, empty_batch
+from distgpt.inference.scoring import scoring_plan
 from distgpt.model.cache import Cache, cache_size
 from distgpt.model.choice import Choice, choose
 from distgpt.model.gpt import Model, forward
@@ -12,7 +13,6 @@ from distgpt.model.noise import mix, uniform
 from distgpt.model.parameters import Shape
 from distgpt.model.workspace import common_of
 from distgpt.text.vocabulary import Vocabulary
-from distgpt.training.scoring import scoring_plan
 
 MOST_TOGETHER = 32
 MOST_CACHE_FLOATS = 64 << 20

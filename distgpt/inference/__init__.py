@@ -1,0 +1,1 @@
+"""Running the model without training it: scoring text, and writing it."""

@@ -1,0 +1,37 @@
+import pytest
+
+from distgpt.engine.compiled import code_folder, code_name, machine_code
+from distgpt.engine.engines import load_engine
+from distgpt.engine.target import this_machine
+from distgpt.files import CACHE_VARIABLE
+from distgpt.text.portuguese import write_corpus
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    """A cache of the tests' own. It borrows the compiled code from the user's, to compile only once."""
+    machine_code(this_machine(), print)
+    name, folder = f"{code_name(this_machine())}.o", tmp_path_factory.mktemp("cache")
+    (folder / "compiled").mkdir()
+    (folder / "compiled" / name).write_bytes((code_folder() / name).read_bytes())
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _use_cache(cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CACHE_VARIABLE, str(cache))
+        yield
+
+
+@pytest.fixture(scope="session")
+def compiled():
+    return load_engine("compiled")
+
+
+@pytest.fixture(scope="session")
+def sentences(tmp_path_factory):
+    """A file of 400 Portuguese sentences. Tests must not change it."""
+    path = tmp_path_factory.mktemp("text") / "sentences.txt"
+    write_corpus(path, 400)
+    return path
