@@ -8,7 +8,7 @@ from distgpt.text.portuguese import write_corpus
 
 
 @pytest.fixture(scope="session")
-def cache(tmp_path_factory):
+def own_cache(tmp_path_factory):
     """A cache of the tests' own. It borrows the compiled code from the user's, to compile only once."""
     machine_code(this_machine(), print)
     name, folder = f"{code_name(this_machine())}.o", tmp_path_factory.mktemp("cache")
@@ -18,9 +18,9 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _use_cache(cache):
+def _use_own_cache(own_cache):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(CACHE_VARIABLE, str(cache))
+        patch.setenv(CACHE_VARIABLE, str(own_cache))
         yield
 
 

@@ -26,7 +26,7 @@ Sampler = Callable[[int, int, int], int]
 
 @dataclass(frozen=True)
 class Job:
-    """All that a worker needs to know. cloudpickle carries it, so the sampler may be a lambda or a closure."""
+    """All that a worker needs. cloudpickle carries it, so the sampler may be a lambda or a closure."""
 
     settings: Settings
     corpus: Corpus
