@@ -11,6 +11,7 @@ from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+HELD = (("total_rss", "total_shmem"), ("anon", "shmem"))  # in `memory.stat`, of cgroup versions 1 and 2
 
 
 def available() -> bool:
@@ -60,21 +61,26 @@ def allowed_cores() -> int | None:
         return None
 
 
-def memory_limit() -> int | None:
-    """The bytes that this process's container or batch job may use."""
-    return min(
-        (int(words[0]) for words in _limits("memory", "memory.max", "memory.limit_in_bytes")), default=None
-    )
+def memory_left() -> int | None:
+    """The bytes that this process's container or batch job may still take. Cached files can make way."""
+    left = []
+    for folder, (limit, *_) in _limits("memory", "memory.max", "memory.limit_in_bytes"):
+        held = 0
+        with contextlib.suppress(OSError):
+            lines = map(str.split, (folder / "memory.stat").read_text().splitlines())
+            held = sum(int(size) for name, size in lines if name in HELD[(folder / "memory.max").exists()])
+        left.append(max(0, int(limit) - held))
+    return min(left, default=None)
 
 
 def cpu_limit() -> float | None:
     """The CPUs' worth of time that this process's container may use."""
     quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
-    return min((int(quota) / int(period) for quota, period in quotas), default=None)
+    return min((int(quota) / int(period) for _, (quota, period) in quotas), default=None)
 
 
-def _limits(controller: str, version2: str, version1: str) -> Iterator[list[str]]:
-    """The words in the named files, for this process's cgroup and each above it that sets a limit."""
+def _limits(controller: str, version2: str, version1: str) -> Iterator[tuple[Path, list[str]]]:
+    """Each cgroup that sets a limit, from this process's own upwards, with the words in the named files."""
     if not (available() and MEMBERSHIP.exists()):
         return
     for line in MEMBERSHIP.read_text().splitlines():
@@ -87,4 +93,4 @@ def _limits(controller: str, version2: str, version1: str) -> Iterator[list[str]
             with contextlib.suppress(OSError):
                 words = " ".join((root / folder / name).read_text() for name in names.split()).split()
                 if words[0].isdigit():  # Not "max" or "-1"
-                    yield words
+                    yield root / folder, words

@@ -60,7 +60,7 @@ class Bar(Lines):
         self._bar.console.show_cursor()  # Ctrl-Z or SIGKILL would leave it hidden.
 
     def logged(self, record: Record) -> None:
-        if "val_loss" in record:
+        if "val_loss" in record or not self._bar.console.is_interactive:  # A dumb terminal shows no bar.
             super().logged(record)
 
     def stepped(self, progress: Progress, loss: float) -> None:

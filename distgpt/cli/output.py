@@ -61,6 +61,9 @@ def discard(stream: TextIO) -> None:
 
 def use_utf8() -> None:
     """Whatever the locale, and also if a stream was closed before we started."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or the run's files would get these numbers.
+        os.set_inheritable(spare, True)
+    os.close(spare)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -88,6 +91,7 @@ def show_json(value: Any) -> None:
 
 def explain(error: BaseException) -> tuple[str, int]:
     """The message and the exit status for a failure. Raises it again if it is a fault of ours."""
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
     match error:
         case StoppedError():
             return str(error), 130 if error.by == signal.SIGINT else 75
@@ -96,9 +100,9 @@ def explain(error: BaseException) -> tuple[str, int]:
         case DistgptError():
             return f"error: {error}", 2 if isinstance(error, InputError) else 1
         case MemoryError():
-            return "error: Out of memory.", 1
+            return f"error: Out of memory.{notes}", 1
         case OSError(filename=None):
-            return f"error: {error.strerror or error}", 1
+            return f"error: {error.strerror or error}{notes}", 1
         case OSError():
-            return f"error: {error.filename}: {error.strerror}", 2
+            return f"error: {error.filename}: {error.strerror}{notes}", 2
     raise error

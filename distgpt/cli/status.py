@@ -20,7 +20,7 @@ def status(arguments: argparse.Namespace) -> int:
     for run in runs:  # `status checkpoints/*` meets a README, and one ruined run should not hide the others.
         try:
             statuses.append(status_of(run, tell))
-        except InputError as error:
+        except (InputError, OSError) as error:
             tell(str(error))
     if not statuses:
         raise InputError("None of these is a run.")

@@ -48,6 +48,7 @@ class Progress:
     stale: int = 0  # validations since the best
     skipped: int = 0  # steps in a row whose loss or gradient was not finite
     warm_from: int = 0  # the step after which the latest warm-up began
+    warm_from_seconds: float = 0.0  # and the time
     fade_from: int | None = None  # the step at which patience ran out
     finished: bool = False
 
@@ -120,7 +121,10 @@ def write_checkpoint(path: Path, description: Description, state: State) -> None
 def read_description(path: Path) -> Description:
     """From the header alone: quick, but not checked against the checksum."""
     with _open(path) as file:
-        return _read_header(file, path)[0]
+        description, stored, _ = _read_header(file, path)
+    if stored["format"] > FORMAT:
+        raise _too_new(path, stored)
+    return description
 
 
 def read_checkpoint(path: Path, keep: tuple[str, ...] = ()) -> Checkpoint:
@@ -138,10 +142,25 @@ def read_checkpoint(path: Path, keep: tuple[str, ...] = ()) -> Checkpoint:
                 chunk = (buffers[field][first:] if field in keep else passing)[: min(CHUNK, stop - first)]
                 file.readinto(chunk)  # type: ignore[attr-defined]
                 digests[field].update(chunk)
-    if stored.pop("sha256", None) != _checksum(stored, [digest.hexdigest() for digest in digests.values()]):
+    claimed, sums = stored.pop("sha256", None), [digest.hexdigest() for digest in digests.values()]
+    # One flipped bit can make a format look newer. The checksum tells that from one that really is.
+    is_ours = claimed == _checksum(stored | {"format": FORMAT}, sums)
+    if stored["format"] > FORMAT and not is_ours:
+        raise _too_new(path, stored)
+    if stored["format"] != FORMAT:
+        raise DamagedCheckpointError(
+            f"{path} is damaged: it was not written in format {stored['format']!r:.20}."
+        )
+    if not is_ours:
         raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match.")
     state = State(*(buffer.cast("f") for buffer in buffers.values()))
     return Checkpoint(path, description, digests["weights"].hexdigest(), state)
+
+
+def _too_new(path: Path, stored: dict[str, Any]) -> InputError:
+    return InputError(
+        f"{path} has format {stored['format']!r:.20}, from a newer distgpt. Upgrade to read it."
+    )
 
 
 def _open(path: Path) -> BinaryIO:
@@ -161,10 +180,6 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
         raise DamagedCheckpointError(
             f"{path} is not a distgpt checkpoint, or its header is damaged."
         ) from None
-    if is_newer:
-        raise InputError(
-            f"{path} has format {stored['format']!r:.20}, from a newer distgpt. Upgrade to read it."
-        )
     try:
         description = Description(
             Settings(**stored["settings"]),
@@ -184,6 +199,8 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
                 raise InputError(f"its tensor {name} does not fit its model.")
             offsets[name] = first
     except (InputError, ValueError, LookupError, TypeError) as error:
+        if is_newer:
+            raise _too_new(path, stored) from None
         cause = error if isinstance(error, InputError) else "its description is incomplete."
         raise DamagedCheckpointError(f"{path} is damaged: {cause}") from None
     return description, stored, offsets

@@ -1,10 +1,9 @@
 """A run's folder: naming, finding, saving and pruning its checkpoints."""
 
 import contextlib
-import itertools
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from distgpt.errors import InputError
@@ -32,17 +31,8 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.log = path / "train.log"
         self.unfinished = path / ".saving"
-
-    @classmethod
-    def claim_new(cls, wanted: Path) -> "RunFolder":
-        """Create `wanted`, or else the first of `wanted`-2, -3... that nobody else has created."""
-        wanted.parent.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(1):
-            path = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-            with contextlib.suppress(FileExistsError):
-                path.mkdir()
-                break
-        return cls(path)
+        self.heartbeat = path / ".owner"
+        self.lock = path / ".lock"
 
     def file_of(self, step: int) -> Path:
         return self.path / f"step-{step:08}.safetensors"
@@ -55,6 +45,13 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         """Even a ruined one, which a fresh start must not hide."""
         return any(self.path.glob("*.safetensors*")) or self.metrics.exists()
+
+    def glance(self) -> tuple[Description, float] | None:
+        """What the newest readable header says, and when it was written. Quick, but unchecked."""
+        for path in self.checkpoints():
+            with contextlib.suppress(OSError, InputError):
+                return read_description(path), path.stat().st_mtime
+        return None
 
     def newest(self, tell: Tell, keep: tuple[str, ...] = (), set_aside: bool = False) -> Checkpoint:
         """The newest checkpoint that is whole. Only the run's owner may `set_aside` newer, damaged ones."""
@@ -94,14 +91,23 @@ class RunFolder:
 
     def save(self, description: Description, state: State) -> None:
         """Raises OSError if it cannot, and then leaves the folder as it was."""
-        target = self.file_of(description.progress.step)
-        try:
-            self.unfinished.mkdir(exist_ok=True)
-            written = self.unfinished / "checkpoint"
+        with self._replacing(self.file_of(description.progress.step)) as written:
             write_checkpoint(written, description, state)
             with contextlib.suppress(OSError):  # safetensors makes it private; follow the umask instead.
                 written.chmod(self.unfinished.stat().st_mode & 0o666)
-            replace_durably(written, target)
+
+    def copy_in(self, path: Path) -> None:
+        """Another run's file, under the same name."""
+        with self._replacing(self.path / path.name) as written:
+            shutil.copyfile(path, written)
+
+    @contextlib.contextmanager
+    def _replacing(self, target: Path) -> Iterator[Path]:
+        """Where to write what becomes `target` once it is whole."""
+        try:
+            self.unfinished.mkdir(exist_ok=True)
+            yield self.unfinished / "file"
+            replace_durably(self.unfinished / "file", target)
         finally:
             self.remove_unfinished()
 

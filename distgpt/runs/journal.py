@@ -1,4 +1,4 @@
-"""What a run writes down as it goes: `metrics.jsonl` and `events.jsonl` for programs, `train.log` for people."""
+"""What a run writes as it goes: `metrics.jsonl` and `events.jsonl` for programs, `train.log` for people."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from typing import Any
 
 from distgpt.printable import printable
 from distgpt.runs.folder import RunFolder
+from distgpt.runs.owner import Ownership
 
 Record = dict[str, Any]
 
@@ -22,7 +23,7 @@ def whole_records(path: Path) -> Iterator[tuple[Record, int]]:
         for line in file:
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 return
             if not (
                 line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int)
@@ -49,10 +50,11 @@ def step_line(record: Record, steps: int | None) -> str:
 class Journal:
     """A full disk never stops it: records wait in memory until they can be written."""
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
+    def __init__(self, owner: Ownership, step: int) -> None:
         """Drops the records after `step`, as those steps will be taken again."""
+        self.owner, folder = owner, owner.folder
         self.folder = folder
-        self._waiting = b""
+        self._waiting = bytearray()
         self._length = max(
             (end for record, end in whole_records(folder.metrics) if record["step"] <= step), default=0
         )
@@ -61,11 +63,13 @@ class Journal:
 
     def record(self, record: Record) -> None:
         self._waiting += json.dumps(record, allow_nan=False).encode() + b"\n"
+        self.owner.check()
         with contextlib.suppress(OSError):
             self._write(durably=False)
 
     def sync(self) -> None:
         """Comes before each checkpoint, which must never be ahead of the metrics. Raises OSError."""
+        self.owner.check()
         if self._waiting or self._length:
             self._write(durably=True)
 
@@ -75,7 +79,7 @@ class Journal:
                 file.truncate(self._length)
             file.write(self._waiting)
             file.flush()
-            self._length, self._waiting = os.fstat(file.fileno()).st_size, b""
+            self._length, self._waiting = os.fstat(file.fileno()).st_size, bytearray()
             if durably:
                 os.fsync(file.fileno())
 
@@ -86,6 +90,8 @@ def log_note(folder: RunFolder, text: str) -> None:
 
 
 def log_event(folder: RunFolder, step: int, kind: str, text: str) -> None:
-    """Begins its own line, in case a crash tore the one before. Readers skip lines that are not JSON."""
-    with contextlib.suppress(OSError), folder.events.open("a", encoding="utf-8") as file:
-        file.write("\n" + json.dumps({"step": step, "kind": kind, "text": text}))
+    """A crash may tear a line, so readers skip those that are not JSON."""
+    with contextlib.suppress(OSError), folder.events.open("ab+") as file:
+        file.seek(max(0, file.tell() - 1))
+        mend = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(mend + json.dumps({"step": step, "kind": kind, "text": text}).encode() + b"\n")

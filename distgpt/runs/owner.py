@@ -6,34 +6,38 @@ second, and another host believes that heartbeat instead.
 """
 
 import contextlib
+import errno
 import json
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from distgpt.errors import DistgptError, InputError
+from distgpt.runs.folder import RunFolder, Tell
 
-OWNER, LOCK = ".owner", ".lock"
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after which an owner on another host counts as dead
 CLOCK_SKEW_SECONDS = 20.0
+
+
+class OccupiedError(InputError):
+    """The folder holds a run, or another process is training in it."""
 
 
 class TakenOverError(DistgptError):
     """This process was suspended for so long that another one has resumed its run."""
 
 
-def read_owner(folder: Path) -> dict[str, Any] | None:
+def read_owner(folder: RunFolder) -> dict[str, Any] | None:
     """The latest heartbeat, or None if the run's last owner left in good order."""
     for _ in range(3):  # It is rewritten in place, so a read may catch it half way.
         try:
-            return dict(json.loads((folder / OWNER).read_bytes()))
+            return dict(json.loads(folder.heartbeat.read_bytes()))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, TypeError):
@@ -57,66 +61,94 @@ def _birth(process: psutil.Process) -> int:
     return round(1000 * (process.create_time() - psutil.boot_time()))
 
 
-def refuse_if_owned(folder: Path) -> None:
+def refuse_if_owned(folder: RunFolder) -> None:
     if seems_alive(read_owner(folder) or {}):
         raise _refusal(folder)
 
 
-def _refusal(folder: Path) -> InputError:
-    owner = read_owner(folder)
-    who = f"process {owner.get('pid')} on {owner.get('host')}" if owner else "another process"
-    return InputError(f"{folder} is already being trained by {who}. Stop that one, or use another --run.")
+def _refusal(folder: RunFolder) -> OccupiedError:
+    who = _name(read_owner(folder))
+    return OccupiedError(
+        f"{folder.path} is already being trained by {who}. Stop that one, or use another --run."
+    )
+
+
+def _name(owner: dict[str, Any] | None) -> str:
+    return f"process {owner['pid']} on {owner.get('host')}" if owner and "pid" in owner else "another process"
 
 
 class Ownership:
     """Held for as long as a run is trained. A heartbeat that outlives its owner marks a crash."""
 
-    def __init__(self, folder: Path, tell: Callable[[str], None]) -> None:
+    def __init__(self, folder: RunFolder, tell: Tell) -> None:
         import filelock
 
         self.folder = folder
         self.news: Callable[[], dict[str, Any]] = dict  # what each heartbeat says of the run
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(psutil.Process())}
+        self._lock = filelock.FileLock(folder.lock, timeout=0.3)
         self._leaving = threading.Event()
 
         owner = read_owner(folder)
         self.crashed = owner is not None  # how `close` will leave the run
         if owner and "pid" in owner and owner.get("host") != self._me["host"]:
             self._outwait(owner, tell)
-        self._lock = filelock.FileLock(folder / LOCK, timeout=0.3)
+        else:
+            refuse_if_owned(folder)
+        if not self._try_lock():  # Its holder is just starting, or in a container, or died in a reboot.
+            self._outwait(owner, tell)
+            if not self._try_lock():
+                raise _refusal(folder)
         try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise _refusal(folder) from None
-        (folder / OWNER).touch()
-        self._beat()
+            self._beat()
+        except BaseException:
+            self._leave()
+            raise
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self._heart.start()
 
-    def _outwait(self, owner: dict[str, Any], tell: Callable[[str], None]) -> None:
+    def _try_lock(self) -> bool:
+        try:
+            self._lock.acquire()
+        except TimeoutError:
+            return False
+        except (NotImplementedError, OSError) as error:  # Without locks, the heartbeat must do alone.
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        return True
+
+    def _outwait(self, owner: dict[str, Any] | None, tell: Tell) -> None:
         """Watch the heartbeat instead of reading its time, as two hosts' clocks may differ."""
-        tell(f"Checking that the run is no longer training on {owner.get('host')}.")
+        if read_owner(self.folder) == owner:
+            tell(f"Checking that {_name(owner)} no longer trains this run.")
         deadline = time.monotonic() + SILENCE_SECONDS
-        while time.monotonic() < deadline:
+        while (latest := read_owner(self.folder)) == owner and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
-            if read_owner(self.folder) not in (owner, None):
-                raise _refusal(self.folder)
-        (self.folder / LOCK).unlink(missing_ok=True)
+        if latest == owner:
+            self.folder.lock.unlink(missing_ok=True)
+        elif latest and "pid" in latest:
+            raise _refusal(self.folder)
 
     def check(self) -> None:
-        """Comes before each write to the folder."""
+        """Comes before each write to the metrics or the checkpoints."""
         owner = read_owner(self.folder)
-        if owner and any(owner.get(name) != value for name, value in self._me.items()):
-            raise TakenOverError(
-                f"Process {owner.get('pid')} on {owner.get('host')} has taken over {self.folder}."
-            )
+        if owner is None:  # Either a successor has come and gone, or someone has deleted the file.
+            is_lost = time.time() - self._beaten > SILENCE_SECONDS and bool(self.folder.checkpoints())
+        else:
+            is_lost = bool(owner) and any(owner.get(name) != value for name, value in self._me.items())
+        if is_lost:
+            raise TakenOverError(f"{self.folder.path} has been taken over by {_name(owner)}.")
+        if owner is None:
+            with contextlib.suppress(OSError):
+                self._beat()
 
     def _beat(self) -> None:
         # In place and padded, so that it needs no new block when the disk is full.
         beat = json.dumps(self._me | self.news() | {"beat": time.time()}).encode().ljust(512)
-        with (self.folder / OWNER).open("rb+") as file:
+        with open(os.open(self.folder.heartbeat, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(beat)
             file.truncate()
+        self._beaten: float = time.time()
 
     def _keep_beating(self) -> None:
         while not self._leaving.wait(BEAT_SECONDS):
@@ -127,12 +159,22 @@ class Ownership:
     def close(self) -> None:
         self._leaving.set()
         self._heart.join()
-        with contextlib.suppress(OSError, TakenOverError):
+        try:
             self.check()
+        except TakenOverError:
+            self._lock.release()
+        else:
+            self._leave()
+
+    def _leave(self) -> None:
+        with contextlib.suppress(OSError):
             if self.crashed:
                 self._me = {"host": self._me["host"]}  # Nobody, though a Python caller's process lives on.
                 self._beat()
             else:
-                (self.folder / OWNER).unlink()
-            (self.folder / LOCK).unlink(missing_ok=True)
+                self.folder.heartbeat.unlink()
+        if os.name == "nt":  # It cannot delete an open file. Elsewhere, holding on keeps a rival out.
+            self._lock.release()
+        with contextlib.suppress(OSError):
+            self.folder.lock.unlink()
         self._lock.release()

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from distgpt.runs.folder import Tell, find_checkpoint
+from distgpt.runs.folder import RunFolder, Tell, find_checkpoint
 from distgpt.runs.owner import read_owner, seems_alive
 from distgpt.settings import Settings
 
@@ -17,13 +17,14 @@ def seconds_left(settings: Settings, step: int, seconds: float) -> float | None:
 
 
 def status_of(run: Path, tell: Tell) -> dict[str, Any]:
-    owner = read_owner(run) if run.is_dir() else None
+    owner = read_owner(RunFolder(run)) if run.is_dir() else None
+    is_alive = seems_alive(owner or {})  # At once: it may leave in good order while we read.
     checkpoint = find_checkpoint(run, "last", tell)
     settings, progress = checkpoint.description.settings, checkpoint.description.progress
     step, seconds = progress.step, progress.seconds
     if progress.finished:
         state = "finished"
-    elif owner is not None and seems_alive(owner):
+    elif owner and is_alive:
         state = "training"
         if isinstance(owner.get("step"), int) and isinstance(owner.get("seconds"), float):
             step, seconds = max((step, seconds), (owner["step"], owner["seconds"]))

@@ -39,7 +39,7 @@ class Trainer:
     def train(self) -> None:
         settings, server = self.settings, self.server
         origin = self.clock.now() - self.progress.seconds
-        step_seconds = 0.0
+        step_seconds = validation_seconds = 0.0
         while not self.progress.finished:
             before, began = self.progress, self.clock.now()
             step, expected_end = before.step + 1, began - origin + step_seconds
@@ -48,8 +48,10 @@ class Trainer:
 
             outcome = server.propose(step, rate, before.updates)
             step_seconds = self.clock.now() - began
-            validates = last or (settings.eval_every and step % settings.eval_every == 0)
+            validates = last or self._validates(step)
             val_loss = server.validate(outcome) if validates else None
+            if validates:
+                validation_seconds = self.clock.now() - began - step_seconds
 
             after = self._advanced(outcome, val_loss, self.clock.now() - origin, last)
             server.commit(outcome)
@@ -59,7 +61,11 @@ class Trainer:
                 self.listener.logged(record_of(after, outcome, rate, val_loss))
             self.listener.stepped(after, outcome.loss)
             if not last:
-                self.saver.save_if_due(after, server.state, step_seconds)
+                next_seconds = step_seconds + validation_seconds * self._validates(step + 1)
+                self.saver.save_if_due(after, server.state, next_seconds)
+
+    def _validates(self, step: int) -> bool:
+        return self.settings.eval_every > 0 and step % self.settings.eval_every == 0
 
     def _advanced(self, outcome: Outcome, val_loss: float | None, seconds: float, last: bool) -> Progress:
         before, settings = self.progress, self.settings
@@ -72,11 +78,8 @@ class Trainer:
             "skipped": 0 if outcome.updated else before.skipped + 1,
             "finished": last,
         }
-        if (
-            changes["skipped"] >= MOST_SKIPPED
-            or (last and not math.isfinite(val_loss or 0))
-            or (last and not changes["updates"])
-        ):
+        ends_badly = last and not (changes["updates"] and math.isfinite(val_loss or 0))
+        if changes["skipped"] >= MOST_SKIPPED or ends_badly:
             raise DivergedError(settings, step)
         if changes["skipped"] == 1:
             self.listener.fault(f"Skipped step {step}: its loss, gradient or new weights were not finite.")

@@ -23,8 +23,8 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    return min(available, linux.memory_limit() or available)
+    available, left = int(psutil.virtual_memory().available), linux.memory_left()
+    return available if left is None else min(available, left)
 
 
 def spell_bytes(count: float) -> str:

@@ -1,6 +1,5 @@
 """Which run to resume, and what may change when it does."""
 
-import contextlib
 import math
 import re
 from dataclasses import replace
@@ -10,9 +9,10 @@ from typing import Any
 from distgpt.errors import InputError
 from distgpt.files import home
 from distgpt.options import as_words, command, flag, options_of
-from distgpt.runs.checkpoint import Description, read_description
+from distgpt.runs.checkpoint import Description, Progress
 from distgpt.runs.folder import RunFolder
 from distgpt.settings import Settings
+from distgpt.training.schedule import has_faded
 from distgpt.training.texts import built_in_path
 
 LIMITS = ("steps", "time")
@@ -29,22 +29,14 @@ def newest_run(typed: dict[str, Any]) -> Path | None:
     wanted, default = typed.get("data", (str(built_in_path()),)), default_folder(typed)
     runs = []
     for folder in map(RunFolder, default.parent.glob("*/")):
-        if stored := _any_description(folder):
-            is_built_in = "data" not in stored.typed
-            if stored.settings.data == wanted or (is_built_in and "data" not in typed):
-                runs.append((not conflicts(stored.settings, typed), folder.path.stat().st_mtime, folder.path))
+        if seen := folder.glance():
+            stored, saved = seen
+            if stored.settings.data == wanted or ("data" not in stored.typed and "data" not in typed):
+                runs.append((not conflicts(stored.settings, typed), saved, folder.path))
         elif folder.holds_a_run() and re.fullmatch(re.escape(default.name) + r"(-\d+)?", folder.path.name):
-            runs.append(
-                (True, folder.path.stat().st_mtime, folder.path)
-            )  # Resuming it will say what is wrong.
+            # It is ruined. Resuming it will say so, which a fresh start would hide.
+            runs.append((True, folder.path.stat().st_mtime, folder.path))
     return max(runs)[-1] if runs else None
-
-
-def _any_description(folder: RunFolder) -> Description | None:
-    for path in folder.checkpoints():
-        with contextlib.suppress(OSError, InputError):
-            return read_description(path)
-    return None
 
 
 def conflicts(stored: Settings, typed: dict[str, Any]) -> list[str]:
@@ -78,19 +70,27 @@ def continued(stored: Description, typed: dict[str, Any], run: Path) -> Descript
     before, progress = stored.settings, stored.progress
     values = vars(before) | typed
     if any(values[name] != getattr(before, name) for name in LIMITS):
-        spent = {"steps": progress.step, "time": progress.seconds}
-        for name in LIMITS:
-            was_reached = progress.finished and spent[name] >= 0.99 * (getattr(before, name) or math.inf)
-            is_lifted = was_reached or (name == "steps" and "steps" not in stored.typed)
-            if name not in typed and is_lifted:
+        lifted = {_limit_reached(before, progress), None if "steps" in stored.typed else "steps"}
+        for name, spent in zip(LIMITS, (progress.step, progress.seconds), strict=True):
+            if name not in typed and name in lifted:
                 values[name] = None
-            elif values[name] is not None and values[name] <= spent[name] and name in typed:
+            elif name in typed and typed[name] <= spent:
                 raise InputError(
-                    f"{run} has already trained for {flag(name)} {spent[name]:.0f}. Give a larger one."
+                    f"{run} has already trained for {flag(name)} {spent:.0f}. Give a larger one."
                 )
-        progress = replace(progress, finished=False, warm_from=progress.step, fade_from=None, stale=0)
+        progress = replace(progress, warm_from=progress.step, warm_from_seconds=progress.seconds)
+        progress = replace(progress, finished=False, fade_from=None, stale=0)
+    elif values["patience"] != before.patience and not progress.finished:
+        progress = replace(progress, fade_from=None)  # The new patience decides afresh.
     names = sorted({*stored.typed, *typed})
     return replace(stored, settings=Settings(**values), typed=tuple(names), progress=progress)
+
+
+def _limit_reached(settings: Settings, progress: Progress) -> str | None:
+    """Which of the limits has ended the run, if one has."""
+    if settings.steps and progress.step >= settings.steps:
+        return "steps"
+    return "time" if progress.finished and not has_faded(progress, progress.step) else None
 
 
 def _with(name: str, value: Any) -> str:
@@ -103,6 +103,6 @@ def extension(description: Description, run: Path) -> str:
     settings = description.settings
     longer = {
         "steps": settings.steps and 2 * settings.steps,
-        "time": settings.time and f"{2 * settings.time:.10g}s",
+        "time": settings.time and f"{math.ceil(2 * max(settings.time, description.progress.seconds))}s",
     }
     return command("--resume", run, **longer)

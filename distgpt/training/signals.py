@@ -1,14 +1,17 @@
 """Signals that ask a run to stop."""
 
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from distgpt.errors import StoppedError
 
 NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
+ECHO_SECONDS = 0.05  # Wrappers such as `timeout` deliver one Ctrl-C twice: to us, and to our group.
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -21,6 +24,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.by: signal.Signals | None = None
         self._deferred = False
+        self._interrupted = math.inf  # when the first Ctrl-C came
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["StopRequest"]:
@@ -36,8 +40,10 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _receive(self, number: int, _: Any) -> None:
-        if self.by == number == signal.SIGINT:
-            raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            self._interrupted = min(self._interrupted, time.monotonic())
+            if time.monotonic() - self._interrupted > ECHO_SECONDS:
+                raise KeyboardInterrupt
         is_first, self.by = self.by is None, self.by or signal.Signals(number)
         if is_first and not self._deferred:
             self.check()

@@ -10,13 +10,13 @@ from distgpt.errors import InputError
 from distgpt.model.adam import State
 from distgpt.model.parameters import parameter_count
 from distgpt.options import command, spell_duration
-from distgpt.runs.checkpoint import Checkpoint, Description, Progress
-from distgpt.runs.folder import find_checkpoint
+from distgpt.runs.checkpoint import Checkpoint, Description, Progress, read_description
+from distgpt.runs.folder import RunFolder, Tell, find_checkpoint
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 from distgpt.training.inherit import inherited_settings
 from distgpt.training.listener import Recorder
-from distgpt.training.machine import require_memory
+from distgpt.training.machine import require_memory, usable_cores
 from distgpt.training.recipe import choose_settings
 from distgpt.training.resume import continued
 from distgpt.training.tasks import Job, Sampler, memory_needed
@@ -46,6 +46,13 @@ def new_run(
     return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
 
 
+def require_room_to_load(source: Path) -> None:
+    """Goes by the header, as reading the tensors of too large a model would already exhaust the memory."""
+    seen = RunFolder(source).glance() if source.is_dir() else (read_description(source),)
+    if seen:
+        require_memory(4 * len(State._fields) * parameter_count(seen[0].shape), "Use a larger machine.")
+
+
 def resumed_run(
     checkpoint: Checkpoint, run: Path, typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder
 ) -> Start:
@@ -54,23 +61,27 @@ def resumed_run(
         raise InputError(
             f"{run} draws its windows with a sampler, which is never stored. Pass it again, from Python."
         )
-    if "data" not in description.typed:
-        description = replace(
-            description, settings=replace(description.settings, **built_in_text(recorder.note))
-        )
+    settings = _settings_here(description, recorder.note)
+    if "workers" not in description.typed:  # They were chosen for another machine, perhaps.
+        settings = replace(settings, workers=min(usable_cores(), max(settings.workers, settings.shards)))
+    description = replace(description, settings=settings)
     corpus = same_corpus(description, run)
-    if description.settings.workers > description.settings.shards and "workers" in typed:
-        most = min(description.settings.workers, description.settings.batch)
-        if most > description.settings.shards:
-            recorder.note(
-                f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
-            )
+    if "workers" in typed and (most := min(settings.workers, settings.batch)) > settings.shards:
+        recorder.note(
+            f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
+        )
     return _on_this_machine(description, corpus, checkpoint.state, sampler, recorder)
+
+
+def _settings_here(description: Description, tell: Tell) -> Settings:
+    """The built-in corpus is wherever this copy of distgpt keeps it."""
+    settings = description.settings
+    return settings if "data" in description.typed else replace(settings, **built_in_text(tell))
 
 
 def same_corpus(description: Description, run: Path) -> Corpus:
     """The run's text, which must not have changed."""
-    settings = description.settings
+    settings = _settings_here(description, lambda _: None)
     for name, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
         if missing := [path for path in paths if not os.path.exists(path)]:
             raise InputError(f"The text of {run} is not at {missing[0]}. Say where it is now with {name}.")

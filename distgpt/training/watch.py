@@ -3,6 +3,7 @@
 import psutil
 
 STILL_SECONDS = 3.0  # the least time without any progress that counts as a freeze
+UNTIMED_SECONDS = 3.0  # stands in for the longest task of a kind, until one has been timed
 TASK_TIMES = 10  # and it must be this many times the longest task of its kind
 
 
@@ -18,14 +19,19 @@ class Watch:
         """Whether it has stood still, or spun, for far longer than the `longest` such task has taken."""
         try:
             process = psutil.Process(self._pid)
-            used, is_running = sum(process.cpu_times()[:2]), process.status() == psutil.STATUS_RUNNING
+            used, status = sum(process.cpu_times()[:2]), process.status()
         except psutil.Error:
             return False  # It is dead, which the pool is about to see.
-        if used != self._latest or (
-            is_running and psutil.LINUX
-        ):  # Only there does it mean "waits for a CPU".
+        waits_for_cpu = (
+            psutil.LINUX and status == psutil.STATUS_RUNNING
+        )  # Elsewhere nearly all are "running".
+        if used != self._latest or waits_for_cpu:
             self._moved, self._latest = now, used
         if self._first is None:
             self._first = used
-        limit = leniency * max(STILL_SECONDS, TASK_TIMES * (longest or 0))
-        return now - self._moved > limit or (longest is not None and used - self._first > 2 * limit)
+        usual = UNTIMED_SECONDS if longest is None else longest
+        if status == psutil.STATUS_STOPPED:  # It waits for nothing that will come, however long tasks take.
+            usual = 0
+        limit = leniency * max(STILL_SECONDS, TASK_TIMES * usual)
+        spins = longest is not None and status != psutil.STATUS_STOPPED and used - self._first > 2 * limit
+        return spins or now - self._moved > limit

@@ -1,0 +1,92 @@
+"""Around the training loop: the first save, the workers, and the last save however the loop ends."""
+
+from contextlib import closing, suppress
+
+from distgpt.errors import DistgptError, StoppedError
+from distgpt.files import shown
+from distgpt.model.adam import State
+from distgpt.model.parameters import initialize, parameter_count
+from distgpt.runs.checkpoint import Progress
+from distgpt.runs.claim import resume_command, writing
+from distgpt.runs.journal import Journal
+from distgpt.runs.owner import Ownership, TakenOverError
+from distgpt.training.clock import Clock
+from distgpt.training.inherit import inherit_weights
+from distgpt.training.listener import Recorder, Running
+from distgpt.training.loop import DivergedError, Trainer
+from distgpt.training.pool import Pool
+from distgpt.training.saving import Saver
+from distgpt.training.server import ParameterServer
+from distgpt.training.shared import Buffers, SharedBytes
+from distgpt.training.signals import StopRequest
+from distgpt.training.start import Start
+from distgpt.training.tasks import Tasks
+
+
+def supervise(start: Start, owner: Ownership, stop: StopRequest, recorder: Recorder) -> Progress:
+    """Train in the owner's folder until the run has finished and is saved, or raise."""
+    job, description, folder, clock = start.job, start.description, owner.folder, Clock()
+    size = Buffers.size(parameter_count(job.shape), job.settings.shards)
+    with (
+        closing(SharedBytes(size)) as memory,
+        closing(Pool(job, memory, clock, stop, recorder.fault)) as pool,
+    ):
+        server = ParameterServer(Tasks(job, memory), pool)
+        is_resumed, progress = start.state is not None, description.progress
+        _fill(server.state, start)
+
+        stop.defer()
+        with writing(folder):
+            journal = Journal(owner, progress.step)
+            saver = Saver(description, journal, clock, recorder.fault)
+            saver.save(progress, server.state)
+        recorder.write_to(journal, progress.step)
+        recorder.note(f"Run:     {shown(folder.path)}")
+        if is_resumed:
+            recorder.event("resume", f"Resuming from step {progress.step}.")
+
+        trainer = Trainer(server, saver, progress, recorder)
+        owner.crashed, owner.news = True, trainer.news
+        try:
+            with closing(pool):  # Before the last save, which may need the workers' memory and CPUs.
+                pool.start(job.settings.workers)
+                if start.parent:
+                    recorder.note(f"The parent's loss on this held-out text is {server.validate():.4f}.")
+                recorder.began(Running(folder, description, job.engine, lambda: server.state.weights))
+                trainer.train()
+        except Exception as error:
+            _rescue(trainer, error, recorder)
+            owner.crashed = not isinstance(error, StoppedError)
+            raise
+        saver.save_last(trainer.progress, server.state)
+        owner.crashed = False
+        return trainer.progress
+
+
+def _fill(state: State, start: Start) -> None:
+    """With the checkpoint's tensors, whose own memory is then let go, or with first weights."""
+    job = start.job
+    if start.state is None:
+        job.engine[initialize](state.weights, job.shape, job.settings.seed, job.settings.init_std)
+        if start.parent:
+            inherit_weights(state.weights, job.shape, start.parent)
+    else:
+        for shared, stored in zip(state, start.state, strict=True):
+            shared[:] = stored
+        start.state = None
+
+
+def _rescue(trainer: Trainer, error: Exception, recorder: Recorder) -> None:
+    """Save what `error` has cut short, and add to it how to go on."""
+    cause = f"Stopped by {error.by.name}." if isinstance(error, StoppedError) else str(error)
+    recorder.write_down(cause)
+    if isinstance(error, DivergedError | TakenOverError):
+        return  # These weights are of no use, or the folder is no longer ours.
+    saved = f"Step {trainer.progress.step} is saved.\nTo resume: {resume_command(trainer.saver.folder)}"
+    if isinstance(error, DistgptError):
+        trainer.saver.save_last(trainer.progress, trainer.server.state, cause)
+        error.args = (f"{cause} {saved}",)
+    else:  # From a listener, or the system. The caller must get that error, whatever saving does.
+        with suppress(DistgptError):
+            trainer.saver.save_last(trainer.progress, trainer.server.state)
+            error.add_note(saved)
