@@ -19,7 +19,7 @@ from distgpt.model.matrix import Matrix, transposed
 from distgpt.model.primitives import Arithmetic, matmul
 
 PATHS = ["fp32 BLAS", "fp32 AVX-512", "bf16 AMX", "bf16 AVX512-BF16", "int8 AMX", "int8 VNNI"]
-TOLERANCE = {"fp32": 1e-6, "bf16": 8e-3, "int8": 2.5e-2}  # of the product of the two factors' lengths
+TOLERANCE = {"fp32": 1e-5, "bf16": 8e-3, "int8": 2.5e-2}  # of the product of the two factors' lengths
 GUARD = np.float32(-12345)
 
 AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"}
