@@ -2,27 +2,41 @@
 
 import argparse
 import dataclasses
+from collections.abc import Iterable
 
+from distgpt import api
 from distgpt.cli.output import show, show_json, tell
 from distgpt.cli.parser import typed_options
+from distgpt.files import shown
 from distgpt.settings import Sampling
 from distgpt.text.portuguese import write_corpus
 from distgpt.training.texts import built_in_path
-from distgpt.use.trained import TrainedModel, load_model
+from distgpt.use.ngram import comparison
 
 
-def model_of(arguments: argparse.Namespace) -> TrainedModel:
-    return load_model(arguments.run, arguments.checkpoint, arguments.engine, tell)
+def model_of(arguments: argparse.Namespace) -> api.TrainedModel:
+    return api.load(arguments.run, checkpoint=arguments.checkpoint, engine=arguments.engine, tell=tell)
 
 
 def sample(arguments: argparse.Namespace) -> None:
     sampling = Sampling(**typed_options(arguments, Sampling))
     model = model_of(arguments)
-    if arguments.json:
-        show_json({"samples": list(model.samples(sampling))})
+    if not (arguments.json or arguments.new or arguments.novelty):
+        show_samples(model.samples(sampling), model.settings.lines)
         return
-    for number, text in enumerate(model.samples(sampling)):
-        show(f"{'-' * 40}\n{text}" if number and not model.settings.lines else text)
+    samples = model.sample(**vars(sampling), new=arguments.new)
+    novelty = model.novelty(samples, sampling.prompt) if arguments.novelty and samples else None
+    if arguments.json:
+        show_json({"samples": samples} | (dataclasses.asdict(novelty) if novelty else {}))
+        return
+    show_samples(samples, model.settings.lines)
+    if novelty:
+        tell(str(novelty))  # Not among the samples, which may be going to a file.
+
+
+def show_samples(samples: Iterable[str], are_lines: bool) -> None:
+    for number, text in enumerate(samples):
+        show(f"{'-' * 40}\n{text}" if number and not are_lines else text)
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
@@ -31,11 +45,25 @@ def evaluate(arguments: argparse.Namespace) -> None:
         tell(f"Left out {result.unknown_chars:,} characters that the model's vocabulary lacks.")
     if arguments.json:
         show_json(dataclasses.asdict(result))
-    else:
-        show(
-            f"loss {result.loss:.4f} nats a character | {result.bits_per_char:.4f} bits | "
-            f"perplexity {result.perplexity:.3f} | {result.chars:,} characters"
-        )
+        return
+    show(
+        f"loss {result.loss:.4f} nats a character | {result.bits_per_char:.4f} bits | "
+        f"perplexity {result.perplexity:.3f} | {result.chars:,} characters"
+    )
+    if result.ngram_loss is not None and result.ngram_share is not None:
+        show(comparison(result.loss, result.ngram_loss, result.ngram_share))
+
+
+def report(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("prompt", "checkpoint", "engine")}
+    show(f"Wrote {shown(api.report(arguments.run, arguments.out, **options, tell=tell))}")
+
+
+def export(arguments: argparse.Namespace) -> None:
+    # The weights are only copied, so nothing needs compiling.
+    model = api.load(arguments.run, checkpoint=arguments.checkpoint, engine="python", tell=tell)
+    for path in model.export(arguments.format, arguments.out):
+        show(f"Wrote {shown(path)}")
 
 
 def dataset(arguments: argparse.Namespace) -> None:

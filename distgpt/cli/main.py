@@ -13,6 +13,9 @@ COMMANDS = {
     "train": "train.train",
     "sample": "commands.sample",
     "eval": "commands.evaluate",
+    "attention": "attention.attention",
+    "report": "commands.report",
+    "export": "commands.export",
     "dataset": "commands.dataset",
     "status": "status.status",
 }

@@ -49,14 +49,15 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
 
     def command(name: str, summary: str) -> Any:
         summaries[name] = summary
-        return commands.add_parser(name, description=summary.capitalize() + ".")
+        return commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.")
 
-    def model_command(name: str, summary: str) -> Any:
+    def model_command(name: str, summary: str, has_json: bool = True) -> Any:
         parser = command(name, summary)
         parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one checkpoint file")
         parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(default: best)")
         parser.add_argument("--engine", choices=ENGINES, default="compiled", help="(default: compiled)")
-        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        if has_json:
+            parser.add_argument("--json", action="store_true", help="print one JSON object")
         return parser
 
     train = command("train", "train a character-level GPT, on all of this machine's cores")
@@ -71,11 +72,15 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
     run.add_argument(
         "--init-from", type=Path, metavar="RUN", help="start from this run's weights, on other text"
     )
+    run.add_argument("--tensorboard", action="store_true", help="also write event files for TensorBoard")
     add_options(train, Settings)
 
-    add_options(model_command("sample", "write text with a trained model"), Sampling)
+    sample = model_command("sample", "write text with a trained model")
+    add_options(sample, Sampling)
+    sample.add_argument("--novelty", action="store_true", help="say how much is not in the training text")
+    sample.add_argument("--new", action="store_true", help="only lines that the run's text lacks, each once")
 
-    evaluate = model_command("eval", "measure a model's loss")
+    evaluate = model_command("eval", "measure a model's loss, beside an n-gram's")
     evaluate.add_argument(
         "--data",
         nargs="+",
@@ -85,6 +90,17 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
         help="(default: the run's held-out text)",
     )
     evaluate.add_argument("--encoding", metavar="TEXT", help="of --data")
+
+    attention = model_command("attention", "draw what each head attends to")
+    attention.add_argument("--prompt", required=True, metavar="TEXT", help="the text that the model reads")
+
+    report = model_command("report", "write one page about a run, finished or not", has_json=False)
+    report.add_argument("--out", type=Path, metavar="PATH", help="(default: report.html in the run's folder)")
+    report.add_argument("--prompt", metavar="TEXT", help="for its samples and maps (default: held-out text)")
+
+    export = model_command("export", "write a model for transformers, llama.cpp or Ollama", has_json=False)
+    export.add_argument("--format", choices=("hf", "gguf"), required=True, help="a folder, or one file")
+    export.add_argument("--out", type=Path, required=True, metavar="PATH", help="which must not exist yet")
 
     status = command("status", "say how runs are doing")
     status.add_argument("runs", nargs="+", type=Path, metavar="RUN")

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TextIO, cast
 
+from distgpt import api
 from distgpt.cli.display import Bar, Lines
 from distgpt.cli.output import Background, explain, tell, write
 from distgpt.cli.parser import typed_options
@@ -14,9 +15,8 @@ from distgpt.options import command, spell_duration
 from distgpt.printable import printable
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import log_note
-from distgpt.settings import Sampling, Settings
+from distgpt.settings import Settings
 from distgpt.training.recipe import closing_samples
-from distgpt.training.session import Finished, run_training
 
 BLOCKED_SECONDS = 3
 
@@ -27,12 +27,13 @@ def train(arguments: argparse.Namespace) -> int:
     finished, status = None, 0
     try:
         try:
-            finished = run_training(
-                typed_options(arguments, Settings),
-                arguments.run,
-                arguments.resume,
-                arguments.init_from,
-                display,
+            finished = api.train(
+                **typed_options(arguments, Settings),
+                run=arguments.run,
+                resume=arguments.resume,
+                init_from=arguments.init_from,
+                tensorboard=arguments.tensorboard,
+                listener=display,
             )
         finally:
             display.close()
@@ -46,13 +47,11 @@ def train(arguments: argparse.Namespace) -> int:
     return status
 
 
-def conclude(finished: Finished) -> None:
-    from distgpt.use.trained import load_model
-
+def conclude(finished: api.Run) -> None:
     settings, progress = finished.description.settings, finished.description.progress
 
     def report(text: str) -> None:
-        log_note(RunFolder(finished.run), text)
+        log_note(RunFolder(finished.path), text)
         write(sys.stdout, printable(text) + "\n")
 
     loss = progress.best_loss or 0.0
@@ -66,8 +65,8 @@ def conclude(finished: Finished) -> None:
         tell(f"That is worse than guessing. Try a lower --lr than {settings.lr:g}.")
     how = closing_samples(settings)
     if settings.samples:
-        model = load_model(finished.run, "best", settings.engine, tell)
-        samples = model.samples(Sampling(**how, count=settings.samples, seed=settings.seed))
+        model = api.load(finished, engine=settings.engine, tell=tell)
+        samples = model.sample(**how, count=settings.samples, seed=settings.seed)
         report("\n" + ("\n" if settings.lines else "\n\n").join(samples) + "\n")
     engine = settings.engine if settings.engine != "compiled" else None
-    report(f"To sample more: {command('sample', shown(finished.run), **how, engine=engine)}")
+    report(f"To sample more: {command('sample', shown(finished.path), **how, engine=engine)}")

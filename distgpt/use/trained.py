@@ -1,16 +1,17 @@
 """A model from a checkpoint, ready to write text and to be scored."""
 
 import math
-import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from distgpt.engine.engines import Engine, load_engine
+from distgpt.errors import InputError
 from distgpt.inference.decoding import Decoder, group_size
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan, scoring_tasks
 from distgpt.model.cache import cache_size
@@ -18,16 +19,23 @@ from distgpt.model.choice import Choice
 from distgpt.model.gpt import Model
 from distgpt.model.noise import FOR_SAMPLES, mix
 from distgpt.model.workspace import workspace_size
-from distgpt.runs.checkpoint import Checkpoint
+from distgpt.options import Option, accepted
+from distgpt.runs.checkpoint import Checkpoint, Description
 from distgpt.runs.folder import Tell, find_checkpoint
-from distgpt.settings import Sampling
-from distgpt.text.corpus import Stream, prepare_for_scoring
+from distgpt.settings import Sampling, Settings
+from distgpt.text.corpus import Corpus, Stream, prepare_for_scoring
 from distgpt.text.normalize import normalize
 from distgpt.training.machine import require_memory, usable_cores
 from distgpt.training.start import same_corpus
 from distgpt.training.texts import text_options, token_cache
+from distgpt.use.arguments import AnyPath, as_path
+from distgpt.use.attention import Attention, attention_maps
+from distgpt.use.ngram import Ngram
+from distgpt.use.novelty import CopiedPassage, NewLines, copied_passage, lines_in, new_lines
 
 Result = TypeVar("Result")
+
+NEW_TRIES = (2, 10, 50)  # samples drawn by the end of each round, for each new line that is wanted
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,33 @@ class Evaluation:
     perplexity: float
     chars: int  # that were scored, each document's <EOS> among them
     unknown_chars: int  # that were left out, as the vocabulary lacks them
+    ngram_loss: float | None  # of a 5-gram model on the same text; None if the training text is gone
+    ngram_share: float | None  # of the training text that it was fitted on: below 1 for large texts
+
+
+def opening_of(description: Description, prompt: str) -> tuple[str, list[int]]:
+    """The prompt as the training text would spell it, and the tokens that the model reads for it."""
+    vocabulary, prompt = description.vocabulary, normalize(prompt, description.settings.clean)
+    if description.settings.lines:
+        return prompt, [vocabulary.bos, *vocabulary.encode(prompt)]
+    return prompt, vocabulary.encode(prompt or "\n")  # A model of files has hardly seen <BOS>.
+
+
+def _sampling(prompt: str, options: dict[str, Any]) -> Sampling:
+    return Sampling(**accepted(Sampling, options | {"prompt": prompt}))
+
+
+def _key(sampling: Sampling) -> int:
+    return mix(secrets.randbits(32) if sampling.seed is None else sampling.seed, FOR_SAMPLES)
+
+
+def _choice(sampling: Sampling) -> Choice:
+    return Choice(sampling.temperature, sampling.top_k, sampling.top_p)
 
 
 class TrainedModel:
-    def __init__(self, run: Path, checkpoint: Checkpoint, engine: Engine) -> None:
-        self.run, self.checkpoint, self.engine = run, checkpoint, engine
+    def __init__(self, run: Path, checkpoint: Checkpoint, engine: Engine, tell: Tell) -> None:
+        self.run, self.checkpoint, self.engine, self.tell = run, checkpoint, engine, tell
         self.settings, self.vocabulary = checkpoint.description.settings, checkpoint.description.vocabulary
         self.model = Model(checkpoint.description.shape, checkpoint.state.weights, dropout=0.0)
         shape = self.model.shape
@@ -49,25 +79,54 @@ class TrainedModel:
         floats = workspace_size(shape, scoring_plan(shape)) + cache_size(shape, group_size(shape))
         require_memory(4 * floats * self._threads, "Use a larger machine, or fewer of its CPUs.")
 
+    def __repr__(self) -> str:
+        return f"TrainedModel({str(self.checkpoint.path)!r})"
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """The run's text. Raises InputError if that has moved or changed."""
+        return same_corpus(self.checkpoint.description, self.run)
+
+    @cached_property
+    def ngram(self) -> Ngram:
+        return Ngram(self.corpus.train, self.vocabulary)
+
     def opening(self, prompt: str) -> tuple[str, list[int]]:
-        """The prompt as the training text would spell it, and the tokens that the model reads for it."""
-        prompt = normalize(prompt, self.settings.clean)
-        if self.settings.lines:
-            return prompt, [self.vocabulary.bos, *self.vocabulary.encode(prompt)]
-        return prompt, self.vocabulary.encode(prompt or "\n")  # A model of files has hardly seen <BOS>.
+        return opening_of(self.checkpoint.description, prompt)
+
+    def sample(self, prompt: str = "", *, new: bool = False, **options: Any) -> list[str]:
+        """Texts that begin with the prompt. `options`: count, length, temperature, top_k, top_p and seed.
+
+        With `new`, only lines that are nowhere in the run's text, each once: fewer, if it writes too few.
+        """
+        sampling = _sampling(prompt, options)
+        return self._new_lines(sampling) if new else list(self.samples(sampling))
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """The characters that follow the prompt in one sample, each as soon as it is drawn."""
+        sampling = _sampling(prompt, options)
+        if sampling.count not in (None, 1):
+            raise InputError("A stream is one sample, so leave count out.")
+        decoder, keys = Decoder(self.engine, self.model, self.vocabulary, 1), [mix(_key(sampling), 0)]
+        drawn = decoder.generate(self.opening(prompt)[1], keys, sampling.length, _choice(sampling))
+        return (self.vocabulary.tokens[token] for _, token in drawn)
 
     def samples(self, sampling: Sampling) -> Iterator[str]:
-        """Each begins with the prompt."""
+        """As `sample`, for more than should be held in memory."""
+        return self._samples(sampling, _key(sampling), range(self._count(sampling)))
+
+    def _count(self, sampling: Sampling) -> int:
+        return sampling.count or (20 if self.settings.lines else 1)
+
+    def _samples(self, sampling: Sampling, key: int, numbers: range) -> Iterator[str]:
         prompt, start = self.opening(sampling.prompt)
-        count, size = sampling.count or (20 if self.settings.lines else 1), group_size(self.model.shape)
-        key = mix(secrets.randbits(32) if sampling.seed is None else sampling.seed, FOR_SAMPLES)
-        choice = Choice(sampling.temperature, sampling.top_k, sampling.top_p)
+        size, choice = min(group_size(self.model.shape), len(numbers)), _choice(sampling)
         local, abandoned = threading.local(), threading.Event()
 
         def write(first: int) -> list[str]:
             if not hasattr(local, "decoder"):
-                local.decoder = Decoder(self.engine, self.model, self.vocabulary, min(size, count))
-            keys = [mix(key, index) for index in range(first, min(first + size, count))]
+                local.decoder = Decoder(self.engine, self.model, self.vocabulary, size)
+            keys = [mix(key, number) for number in numbers[first : first + size]]
             written: list[list[int]] = [[] for _ in keys]
             for sequence, token in local.decoder.generate(start, keys, sampling.length, choice):
                 if abandoned.is_set():
@@ -75,12 +134,62 @@ class TrainedModel:
                 written[sequence].append(token)
             return [prompt + self.vocabulary.decode(tokens) for tokens in written]
 
-        for group in self._in_parallel(write, range(0, count, size), abandoned):
+        for group in self._in_parallel(write, range(0, len(numbers), size), abandoned):
             yield from group
 
-    def evaluate(self, data: Sequence[str] = (), encoding: str | None = None) -> Evaluation:
+    def _new_lines(self, sampling: Sampling) -> list[str]:
+        if not self.settings.lines:
+            raise InputError("--new needs a model of --lines. For this one, --novelty says what is copied.")
+        streams = self.corpus.train, self.corpus.validation
+        count, key, drawn = self._count(sampling), _key(sampling), 0
+        found: dict[str, None] = {}
+        for tries in NEW_TRIES if sampling.temperature else NEW_TRIES[:1]:
+            lines = dict.fromkeys(self._samples(sampling, key, range(drawn, tries * count)))
+            known = set().union(*(lines_in(stream, self.vocabulary, lines) for stream in streams))
+            found |= {line: None for line in lines if line.strip() and line not in known}
+            drawn = tries * count
+            if len(found) >= count:
+                return list(found)[:count]
+        self.tell(f"Only {len(found):,} of {drawn:,} samples were new. Try a higher --temperature.")
+        return list(found)
+
+    def novelty(self, samples: Sequence[str], prompt: str = "") -> NewLines | CopiedPassage:
+        """How much of these samples is not in the training text. A passage's `prompt` is left out."""
+        if isinstance(samples, str) or not samples:
+            raise InputError("novelty needs a list of samples.")
+        if self.settings.lines:
+            return new_lines(self.corpus, samples)
+        prompt = self.opening(prompt)[0]
+        return copied_passage(self.corpus, [sample.removeprefix(prompt) for sample in samples])
+
+    def attention(self, prompt: str) -> Attention:
+        """Each head's map, for the tokens that the model reads before it continues this prompt."""
+        tokens, context = self.opening(_sampling(prompt, {}).prompt)[1], self.model.shape.context
+        if len(tokens) > context:
+            self.tell(f"The model sees only the prompt's last {context:,} characters.")
+        tokens = tokens[-context:]
+        names = [self.vocabulary.tokens[token] for token in tokens]
+        return Attention(names, attention_maps(self.engine, self.model, tokens))
+
+    def export(self, format: str, out: AnyPath) -> list[Path]:
+        """Write the model as `hf` or `gguf`. Returns the folder, or the file and its Modelfile."""
+        from distgpt.use.export import export
+
+        return export(self.checkpoint, format, as_path(out, "out"))
+
+    def evaluate(self, data: AnyPath | Sequence[AnyPath] = (), encoding: str | None = None) -> Evaluation:
         """The loss on whole files or, without any, on the run's own held-out text."""
-        stream, unknown = self._stream_of(data, encoding)
+        paths = [Path(path) for path in accepted(Settings, {"data": data})["data"]]
+        stream, unknown = self._stream_of(paths, encoding) if paths else (self.corpus.validation, 0)
+        loss, chars = self._score(stream)
+        try:
+            yardstick: tuple[float | None, float | None] = self.ngram.loss(stream), self.ngram.share
+        except InputError as error:
+            self.tell(f"There is no n-gram to compare with. {error}")
+            yardstick = None, None
+        return Evaluation(loss, loss / math.log(2), math.exp(min(loss, 700)), chars, unknown, *yardstick)
+
+    def _score(self, stream: Stream) -> tuple[float, int]:
         text, local = open_text(stream, self.vocabulary), threading.local()
 
         def score(piece: tuple[int, int]) -> tuple[float, int]:
@@ -89,21 +198,14 @@ class TrainedModel:
             scorer: Scorer = local.scorer
             return scorer.score(self.model.weights, text, *piece)
 
-        scores = list(
-            self._in_parallel(score, scoring_tasks(self.engine, text, self.model.shape), threading.Event())
-        )
+        pieces = scoring_tasks(self.engine, text, self.model.shape)
+        scores = list(self._in_parallel(score, pieces, threading.Event()))
         chars = sum(count for _, count in scores)
-        loss = sum(loss for loss, _ in scores) / chars
-        return Evaluation(loss, loss / math.log(2), math.exp(min(loss, 700)), chars, unknown)
+        return sum(loss for loss, _ in scores) / chars, chars
 
-    def _stream_of(self, data: Sequence[str], encoding: str | None) -> tuple[Stream, int]:
-        if not data:
-            return same_corpus(self.checkpoint.description, self.run).validation, 0
+    def _stream_of(self, paths: list[Path], encoding: str | None) -> tuple[Stream, int]:
         own = [Path(path) for path in self.settings.data + self.settings.val_data]
-        paths = [Path(os.path.abspath(path)) for path in data]
-        is_own = all(
-            any(map(path.is_relative_to, own)) for path in paths
-        )  # Other files may be saved otherwise.
+        is_own = all(any(map(path.is_relative_to, own)) for path in paths)  # Others may be saved otherwise.
         options = text_options(vars(self.settings))
         options = replace(options, encoding=encoding or (options.encoding if is_own else "utf-8"))
         return prepare_for_scoring(paths, options, token_cache(), self.vocabulary)
@@ -122,5 +224,7 @@ class TrainedModel:
 
 
 def load_model(run: Path, which: str, engine: str, tell: Tell) -> TrainedModel:
+    Option(str, "", choices=("best", "last")).accept("checkpoint", which)
+    accepted(Settings, {"engine": engine})
     checkpoint = find_checkpoint(run, which, tell, keep=("weights",))
-    return TrainedModel(run, checkpoint, load_engine(engine, tell))
+    return TrainedModel(run, checkpoint, load_engine(engine, tell), tell)

@@ -1,0 +1,94 @@
+"""The Python API, which the command line uses too. It prints nothing. See docs/python-api.md."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distgpt.runs.checkpoint import Description
+from distgpt.runs.folder import Tell
+from distgpt.runs.journal import Record
+from distgpt.training.listener import Listener
+from distgpt.training.session import run_training
+from distgpt.training.tasks import Sampler
+from distgpt.use.arguments import AnyPath, as_path, silent
+from distgpt.use.listeners import listeners_for
+from distgpt.use.trained import TrainedModel, load_model
+
+__all__ = ["Run", "TrainedModel", "load", "report", "train"]
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A finished run. It can be passed wherever a run's path can."""
+
+    path: Path
+    description: Description  # its settings, vocabulary and progress
+    trained: bool  # False if it had finished before this call
+
+    @property
+    def step(self) -> int:
+        return self.description.progress.step
+
+    @property
+    def best_loss(self) -> float | None:
+        return self.description.progress.best_loss
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run(path={str(self.path)!r}, step={self.step}, best_loss={self.best_loss})"
+
+
+def train(
+    data: AnyPath | Sequence[AnyPath] | None = None,
+    *,
+    run: AnyPath | None = None,
+    resume: AnyPath | bool = False,
+    init_from: AnyPath | None = None,
+    tensorboard: bool = False,
+    sampler: Sampler | None = None,
+    callback: Callable[[Record], object] | None = None,
+    listener: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Train to the end. `options` are the command line's, as in `steps=500, weight_decay=0, time="10m"`.
+
+    `callback` gets each record of `metrics.jsonl`, and `listener` everything that the command line shows.
+    `sampler(step, index, tokens)` says where each window starts. It runs in the workers, and is never stored.
+    Raises InputError for what cannot be used, and StoppedError once a signal has saved and stopped the run.
+    """
+    parent = None if init_from is None else as_path(init_from, "init_from")
+    finished = run_training(
+        options | {"data": data},
+        None if run is None else as_path(run, "run"),
+        resume if isinstance(resume, bool) else as_path(resume, "resume"),
+        parent,
+        listeners_for(listener or Listener(), callback, tensorboard, parent),
+        sampler,
+    )
+    return Run(finished.run, finished.description, finished.trained)
+
+
+def load(
+    run: AnyPath, *, checkpoint: str = "best", engine: str = "compiled", tell: Tell = silent
+) -> TrainedModel:
+    """The model in a run's `best` or `last` checkpoint, or in one checkpoint file. `tell` gets warnings."""
+    return load_model(as_path(run, "run"), checkpoint, engine, tell)
+
+
+def report(
+    run: AnyPath,
+    out: AnyPath | None = None,
+    *,
+    prompt: str | None = None,
+    checkpoint: str = "best",
+    engine: str = "compiled",
+    tell: Tell = silent,
+) -> Path:
+    """Write one HTML page about a run, finished or not. Returns its path: by default, in the run's folder."""
+    from distgpt.use.report import write_report
+
+    model = load(run, checkpoint=checkpoint, engine=engine, tell=tell)
+    return write_report(model, None if out is None else as_path(out, "out"), prompt)

@@ -1,0 +1,49 @@
+"""The `attention` command: each head's map in shades, with a row for each query and a column for each key."""
+
+import argparse
+import bisect
+import shutil
+
+from rich.cells import set_cell_size
+
+from distgpt.cli.commands import model_of
+from distgpt.cli.output import show, show_json
+from distgpt.use.attention import Map
+
+SHADES = "·░▒▓█"
+LIMITS = (0.05, 0.15, 0.35, 0.65)  # the probabilities at which the next shade begins
+GAP = "   "
+LEGEND = (
+    "Each row shows where that token looks: "
+    + "  ".join(f"{shade} from {limit:.0%}" for shade, limit in zip(SHADES[1:], LIMITS, strict=True))
+    + ". In the labels, ^ is <BOS> and · a space."
+)
+
+
+def attention(arguments: argparse.Namespace) -> None:
+    result = model_of(arguments).attention(arguments.prompt)
+    if arguments.json:
+        show_json(vars(result))
+        return
+    columns = shutil.get_terminal_size().columns
+    cell = 2 if 3 + 2 * len(result.tokens) <= columns else 1  # Two columns make a square.
+    show(LEGEND)
+    for layer, heads in enumerate(result.attention):
+        drawn = [
+            drawing(f"layer {layer}, head {head}", weights, result.labels, cell)
+            for head, weights in enumerate(heads)
+        ]
+        across = max(1, (columns + len(GAP)) // (len(drawn[0][0]) + len(GAP)))
+        for first in range(0, len(drawn), across):
+            rows = zip(*drawn[first : first + across], strict=True)
+            show("\n" + "\n".join(GAP.join(parts).rstrip() for parts in rows))
+
+
+def drawing(title: str, weights: Map, labels: list[str], cell: int) -> list[str]:
+    """Lines of one width, so that several maps can stand side by side."""
+    lines = [title, "   " + "".join(set_cell_size(label, cell) for label in labels)]
+    for query, row in enumerate(weights):
+        shades = "".join(SHADES[bisect.bisect(LIMITS, weight)] * cell for weight in row[: query + 1])
+        lines.append(set_cell_size(labels[query], 3) + shades)
+    width = max(len("layer 000, head 000"), 3 + cell * len(labels))
+    return [set_cell_size(line, width) for line in lines]

@@ -1,0 +1,43 @@
+"""Our weights as Arcee's tensors: a row for each output, and an explicit gain of one in each RMSNorm."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distgpt.model.matrix import Floats, Matrix
+from distgpt.model.parameters import Shape, block_of, ends_of
+
+Array = NDArray[np.float32]
+
+
+class Tensor(NamedTuple):
+    hf_name: str
+    gguf_name: str
+    values: Array
+
+
+def as_array(m: Matrix) -> Array:
+    return np.frombuffer(m.data, np.float32, m.rows * m.cols).reshape(m.rows, m.cols)
+
+
+def tensors_of(weights: Floats, shape: Shape) -> Iterator[Tensor]:
+    ends, gain = ends_of(weights, shape), np.ones(shape.width, np.float32)
+    yield Tensor("model.embed_tokens", "token_embd", as_array(ends.tokens))
+    for layer in range(shape.layers):
+        block = block_of(weights, shape, layer)
+        queries, keys, values = np.split(as_array(block.qkv).T, 3)
+        for hf_name, gguf_name, array in (
+            ("input_layernorm", "attn_norm", gain),
+            ("self_attn.q_proj", "attn_q", queries),
+            ("self_attn.k_proj", "attn_k", keys),
+            ("self_attn.v_proj", "attn_v", values),
+            ("self_attn.o_proj", "attn_output", as_array(block.attention_out).T),
+            ("post_attention_layernorm", "ffn_norm", gain),
+            ("mlp.up_proj", "ffn_up", as_array(block.mlp_in).T),
+            ("mlp.down_proj", "ffn_down", as_array(block.mlp_out).T),
+        ):
+            yield Tensor(f"model.layers.{layer}.{hf_name}", f"blk.{layer}.{gguf_name}", array)
+    yield Tensor("model.norm", "output_norm", gain)
+    yield Tensor("lm_head", "output", as_array(ends.head).T)

@@ -1,0 +1,60 @@
+"""How much of what a model writes is not in its text. Each question takes one pass over that text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from distgpt.text.corpus import Corpus, Stream
+from distgpt.text.vocabulary import Vocabulary
+from distgpt.use.spelling import spelled
+
+BLOCK = 1 << 20  # tokens
+
+
+@dataclass(frozen=True)
+class NewLines:
+    new_share: float  # of the samples, that are no line of the training text
+    held_out_share: float  # that are new, and yet real: lines of the held-out text
+
+    def __str__(self) -> str:
+        return (
+            f"{self.new_share:.0%} of these lines are not in the training text. "
+            f"{self.held_out_share:.0%} are in the held-out text alone."
+        )
+
+
+@dataclass(frozen=True)
+class CopiedPassage:
+    longest_copy: str  # the longest piece of any sample that is also in the training text
+
+    def __str__(self) -> str:
+        return (
+            f"The longest passage copied from the training text has {len(self.longest_copy):,} characters: "
+            f"{self.longest_copy!r}"
+        )
+
+
+def lines_in(stream: Stream, vocabulary: Vocabulary, lines: Iterable[str]) -> set[str]:
+    """Those of `lines` that are documents of the stream."""
+    wanted = {spelled([vocabulary.bos, *vocabulary.encode(line)]): line for line in lines}
+    tokens, unfinished = stream.open(), ""
+    found: set[str] = set()
+    for start in range(0, stream.length, BLOCK):
+        *documents, unfinished = (unfinished + spelled(tokens[start : start + BLOCK])).split(
+            chr(vocabulary.eos)
+        )
+        found |= wanted.keys() & documents
+    return {wanted[document] for document in found}
+
+
+def new_lines(corpus: Corpus, lines: Sequence[str]) -> NewLines:
+    trained = lines_in(corpus.train, corpus.vocabulary, lines)
+    new = [line for line in lines if line not in trained]
+    held_out = lines_in(corpus.validation, corpus.vocabulary, new)
+    return NewLines(len(new) / len(lines), sum(line in held_out for line in new) / len(lines))
+
+
+def copied_passage(corpus: Corpus, passages: Sequence[str]) -> CopiedPassage:
+    from distgpt.use.copying import longest_common
+
+    ids = longest_common([corpus.vocabulary.encode(passage) for passage in passages], corpus.train.open())
+    return CopiedPassage(corpus.vocabulary.decode(ids))

@@ -1,0 +1,33 @@
+"""The report: one HTML file that needs no network, about a run that may still be training."""
+
+from pathlib import Path
+
+from distgpt.errors import InputError
+from distgpt.use.arguments import require_extra
+from distgpt.use.output import staged
+from distgpt.use.trained import TrainedModel
+
+MARK = b'<meta name="generator" content="distgpt">'
+
+
+def write_report(model: TrainedModel, out: Path | None, prompt: str | None) -> Path:
+    require_extra("report", "The report", "matplotlib", "jinja2")
+    from distgpt.use.report.page import render
+
+    out = out or model.checkpoint.path.parent
+    out = out / "report.html" if out.is_dir() else out
+    if out.exists() and not _is_replaceable(out):
+        raise InputError(f"{out} already exists, and is not a report. Use another --out.")
+    page = render(model, prompt)
+    with staged(out) as written:
+        written.write_text(page, encoding="utf-8")
+    return out
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An earlier report, or an empty file."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        opening = file.read(500)
+    return not opening or MARK in opening
