@@ -11,7 +11,7 @@ from distgpt.errors import InputError
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A place to write a file or a folder, which then becomes `target`. The caller checks what it replaces."""
+    """Where to write a file or a folder that then becomes `target`. The caller checks what it replaces."""
     try:
         target = target.resolve()  # A link stays a link.
         target.parent.mkdir(parents=True, exist_ok=True)

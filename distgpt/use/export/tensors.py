@@ -19,7 +19,7 @@ class Tensor(NamedTuple):
 
 
 def as_array(m: Matrix) -> Array:
-    return np.frombuffer(m.data, np.float32, m.rows * m.cols).reshape(m.rows, m.cols)
+    return np.asarray(m.data[: m.rows * m.cols], np.float32).reshape(m.rows, m.cols)
 
 
 def tensors_of(weights: Floats, shape: Shape) -> Iterator[Tensor]:

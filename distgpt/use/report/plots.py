@@ -102,7 +102,7 @@ def draw_marks(axes: Axes, marks: Mapping[str, Sequence[int]]) -> None:
             grain = max(steps) // MOST_POINTS + 1  # Closer lines could not be told apart.
             apart = list({step // grain: step for step in steps}.values())
             whole_height = axes.get_xaxis_transform()
-            axes.vlines(apart, 0, 1, color, "dotted", kind, transform=whole_height, linewidth=1.2)
+            axes.vlines(apart, 0, 1, color, "dotted", label=kind, transform=whole_height, linewidth=1.2)
 
 
 def map_picture(weights: Map) -> str:

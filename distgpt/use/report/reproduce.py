@@ -14,7 +14,7 @@ IDLE = ("workers", "log_every", "save_every", "samples")  # The weights do not d
 
 
 def reproduction(description: Description, launches: list[Record], run: Path) -> tuple[list[str], list[str]]:
-    """The commands, and what they cannot repeat. Every setting is spelled out, as defaults follow the machine."""
+    """The commands, and what they cannot repeat. They spell out the defaults that follow the machine."""
     values = dataclasses.asdict(description.settings)
     stages = [{name: launch.get(name) for name in CHANGEABLE} for launch in launches]
     is_known = bool(launches) and launches[0]["step"] == 0
