@@ -32,8 +32,8 @@ WRITERS = packing.pack_square, tiles.multiply_tile, tiles.configure_tiles, tiles
 SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 ITEMS = {"f": types.float32, "q": types.int64, "H": types.uint16}
 
-# Rows are short, so a scalar loop for their last few elements would cost as much as all the rest.
-MASKED_LOOPS = "-prefer-predicate-over-epilogue=predicate-else-scalar-epilogue"
+# Rows are short, so what is left of one after its whole vectors goes four at a time, and not singly.
+SHORT_ROWS = "-epilogue-vectorization-force-VF=4"
 
 
 def numba_type(kind: Any) -> Any:
@@ -113,7 +113,7 @@ def build(target: Target, kernels: Sequence[Callable[..., Any]] = KERNELS) -> by
     module.verify()
 
     if target.fp32 == "AVX-512":
-        llvm.set_option("distgpt", MASKED_LOOPS)
+        llvm.set_option("distgpt", SHORT_ROWS)
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_interleaving = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)

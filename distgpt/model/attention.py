@@ -62,12 +62,12 @@ def weigh(band: Matrix, head: Head, first: int, arithmetic: Arithmetic) -> None:
     """Overwrite a band with its probabilities."""
     queries, keys = some_rows(head.queries, first, band.rows), some_rows(head.keys, 0, band.cols)
     matmul(band, queries, transposed(keys), False, arithmetic)
-    scale = real(1 / math.sqrt(keys.cols))
     for i in range(band.rows):
         scores, visible = row(band, i), visible_keys(head, first + i)
-        softmax(scores, visible, scale)
-        for j in range(visible, band.cols):
-            scores[j] = real(0)
+        for j in range(band.cols - band.rows, band.cols):  # Keys before the band are visible to all of it.
+            scores[j] += real(0) if j < visible else real(-math.inf)
+    for i in range(band.rows):
+        softmax(row(band, i), band.cols, real(1 / math.sqrt(keys.cols)))
 
 
 def attend(out: Matrix, maps: Maps, head: Head, arithmetic: Arithmetic) -> None:

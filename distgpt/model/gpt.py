@@ -28,7 +28,7 @@ from distgpt.model.layers import (
     rmsnorm,
     rmsnorm_backward,
 )
-from distgpt.model.matrix import Floats, Matrix, matrix, some_cols, some_rows
+from distgpt.model.matrix import Floats, Matrix, some_cols, some_rows
 from distgpt.model.parameters import Shape, block_of, ends_of
 from distgpt.model.primitives import matmul, real
 from distgpt.model.workspace import Workspace, common_of, maps_of, saved_of, spare_band
@@ -92,7 +92,7 @@ def backward(gradient: Gradient, model: Model, batch: Batch, work: Workspace) ->
     ends, d_ends = ends_of(model.weights, shape), ends_of(gradient.flat, shape)
     common = common_of(work, shape, batch.rows)
     d_stream, d_narrow, d_hidden = common.stream, common.narrow, common.wide
-    d_qkv = matrix(common.wide.data, batch.rows, 3 * shape.width)
+    d_qkv = some_cols(common.wide, 0, 3 * shape.width)
 
     head_in = common.extra.values if shape.rotary else common.stream
     linear_backward(d_narrow, d_ends.head, common.logits, head_in, ends.head, add, work.precise)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from distgpt.model.attention import Maps, band_size
 from distgpt.model.layers import Normed
-from distgpt.model.matrix import Floats, Matrix, following, matrix, some_rows
+from distgpt.model.matrix import Floats, Matrix
 from distgpt.model.parameters import Shape
 from distgpt.model.primitives import Arithmetic
 
@@ -52,9 +52,22 @@ def workspace_size(shape: Shape, plan: Plan) -> int:
 
 
 def layer_start(shape: Shape, plan: Plan, layer: int) -> int:
-    common = 8 * shape.width + 1 + shape.vocabulary
-    saved = 10 * shape.width + 2 + (shape.heads * shape.context if plan.keeps_maps else 0)
-    return plan.rows * (common + layer * saved)
+    narrow, wide = row_room(shape.width), row_room(4 * shape.width)
+    common = 4 * narrow + wide + row_room(shape.vocabulary) + 1
+    saved = 3 * narrow + row_room(3 * shape.width) + wide + 2
+    maps = shape.heads * shape.context if plan.keeps_maps else 0
+    return plan.rows * (common + layer * (saved + maps))
+
+
+def row_room(cols: int) -> int:
+    """Whole cache lines of 16 floats. With a very round number, a column would crowd into few cache sets."""
+    lines = (cols + 15) // 16
+    return 16 * (lines if lines % 16 else lines + 1)
+
+
+def take(memory: Floats, plan: Plan, rows: int, cols: int) -> tuple[Matrix, Floats]:
+    """A matrix at the start of `memory`, and the memory after it."""
+    return Matrix(memory, rows, cols, row_room(cols), 1), memory[plan.rows * row_room(cols) :]
 
 
 def band_room(shape: Shape) -> int:
@@ -62,40 +75,23 @@ def band_room(shape: Shape) -> int:
 
 
 def common_of(work: Workspace, shape: Shape, rows: int) -> Common:
-    room, width = work.plan.rows, shape.width
-    stream = matrix(work.memory, room, width)
-    extra = following(stream, room, width)
-    scales = following(extra, room, 1)
-    logits = following(scales, room, shape.vocabulary)
-    narrow = following(logits, room, width)
-    dropped = following(narrow, room, width)
-    wide = following(dropped, room, 4 * width)
-    return Common(
-        some_rows(stream, 0, rows),
-        Normed(some_rows(extra, 0, rows), scales.data),
-        some_rows(logits, 0, rows),
-        some_rows(narrow, 0, rows),
-        some_rows(dropped, 0, rows),
-        some_rows(wide, 0, rows),
-    )
+    stream, rest = take(work.memory, work.plan, rows, shape.width)
+    extra, rest = take(rest, work.plan, rows, shape.width)
+    logits, rest = take(rest, work.plan, rows, shape.vocabulary)
+    narrow, rest = take(rest, work.plan, rows, shape.width)
+    dropped, rest = take(rest, work.plan, rows, shape.width)
+    wide, scales = take(rest, work.plan, rows, 4 * shape.width)
+    return Common(stream, Normed(extra, scales), logits, narrow, dropped, wide)
 
 
 def saved_of(work: Workspace, shape: Shape, rows: int, layer: int) -> Saved:
-    room, width = work.plan.rows, shape.width
-    start = layer_start(shape, work.plan, layer if work.plan.keeps_layers else 0)
-    attention_in = matrix(work.memory[start:], room, width)
-    qkv = following(attention_in, room, 3 * width)
-    mixed = following(qkv, room, width)
-    mlp_in = following(mixed, room, width)
-    hidden = following(mlp_in, room, 4 * width)
-    scales = following(hidden, 2, room).data
-    return Saved(
-        Normed(some_rows(attention_in, 0, rows), scales),
-        some_rows(qkv, 0, rows),
-        some_rows(mixed, 0, rows),
-        Normed(some_rows(mlp_in, 0, rows), scales[room:]),
-        some_rows(hidden, 0, rows),
-    )
+    rest = work.memory[layer_start(shape, work.plan, layer if work.plan.keeps_layers else 0) :]
+    attention_in, rest = take(rest, work.plan, rows, shape.width)
+    qkv, rest = take(rest, work.plan, rows, 3 * shape.width)
+    mixed, rest = take(rest, work.plan, rows, shape.width)
+    mlp_in, rest = take(rest, work.plan, rows, shape.width)
+    hidden, scales = take(rest, work.plan, rows, 4 * shape.width)
+    return Saved(Normed(attention_in, scales), qkv, mixed, Normed(mlp_in, scales[work.plan.rows :]), hidden)
 
 
 def maps_of(work: Workspace, shape: Shape, layer: int, head: int, first: int) -> Maps:

@@ -11,7 +11,7 @@ from distgpt.errors import InputError
 from distgpt.files import home
 from distgpt.text.portuguese import BUILT_IN_NAME
 
-_RUN_FILES = ("*.safetensors", "metrics.jsonl", "train.log", "report.html")
+_RUN_FILES = ("*.safetensors", "metrics.jsonl", "events.jsonl", "history.jsonl", "train.log", "report.html")
 _OWN = "distgpt's own"
 
 
