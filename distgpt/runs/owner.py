@@ -19,6 +19,7 @@ import psutil
 
 from distgpt.errors import DistgptError, InputError
 from distgpt.runs.folder import RunFolder, Tell
+from distgpt.runs.strays import end_workers, mark_workers
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after which an owner on another host counts as dead
@@ -95,6 +96,9 @@ class Ownership:
             self._outwait(owner, tell)
         else:
             refuse_if_owned(folder)
+            if owner:
+                end_workers(owner)
+        mark_workers(self._me)
         if not self._try_lock():  # Its holder is just starting, or in a container, or died in a reboot.
             self._outwait(owner, tell)
             if not self._try_lock():

@@ -30,6 +30,8 @@ class Watch:
         if self._first is None:
             self._first = used
         usual = UNTIMED_SECONDS if longest is None else longest
+        if status == psutil.STATUS_DISK_SLEEP:  # Swap or a network filesystem may stall any task.
+            usual = max(usual, UNTIMED_SECONDS)
         if status == psutil.STATUS_STOPPED:  # It waits for nothing that will come, however long tasks take.
             usual = 0
         limit = leniency * max(STILL_SECONDS, TASK_TIMES * usual)
