@@ -13,7 +13,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from distgpt.training import listener, session, watch
+from distgpt import api
+from distgpt.cli.main import main
+from distgpt.training import listener, watch
 
 GATE = Path(os.environ["GATE"])
 
@@ -49,7 +51,5 @@ if __name__ == "__main__":
     listener.Recorder.stepped = stepped
     watch.STILL_SECONDS = float(os.environ.get("STILL", watch.STILL_SECONDS))
     if "SAMPLER" in os.environ:
-        session.run_training = partial(session.run_training, sampler=sampler)
-    from distgpt.cli.main import main
-
+        api.train = partial(api.train, sampler=sampler)
     sys.exit(main())

@@ -60,8 +60,10 @@ class Bar(Lines):
         self._bar.console.show_cursor()  # Ctrl-Z or SIGKILL would leave it hidden.
 
     def logged(self, record: Record) -> None:
-        if "val_loss" in record or not self._bar.console.is_interactive:  # A dumb terminal shows no bar.
+        if not self._bar.console.is_interactive:  # A dumb terminal shows no bar.
             super().logged(record)
+        elif "val_loss" in record:  # The bar has the speed, and without it this fits 80 columns.
+            self.note(step_line(record, self.settings.steps, speed=False))
 
     def stepped(self, progress: Progress, loss: float) -> None:
         self._loss = 0.9 * self._loss + 0.1 * loss if math.isfinite(self._loss) else loss

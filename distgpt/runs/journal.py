@@ -33,7 +33,7 @@ def whole_records(path: Path) -> Iterator[tuple[Record, int]]:
             yield record, length
 
 
-def step_line(record: Record, steps: int | None) -> str:
+def step_line(record: Record, steps: int | None, speed: bool = True) -> str:
     def number(name: str) -> float:
         return math.nan if record[name] is None else float(record[name])
 
@@ -42,8 +42,9 @@ def step_line(record: Record, steps: int | None) -> str:
         f"loss {number('loss'):.4f}",
         f"lr {record['lr']:.6f}",
         f"norm {number('grad_norm'):.2f}",
-        f"{record['tokens'] / max(record['seconds'], 1e-9):,.0f} tokens/s",
     ]
+    if speed:
+        parts.append(f"{record['tokens'] / max(record['seconds'], 1e-9):,.0f} tokens/s")
     return " | ".join(parts + ([f"val {number('val_loss'):.4f}"] if "val_loss" in record else []))
 
 
