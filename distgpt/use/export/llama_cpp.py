@@ -16,6 +16,7 @@ from distgpt.use.export.tensors import Array, tensors_of
 from distgpt.use.output import staged
 
 SPACE = "\u2581"  # as SentencePiece spells it
+MOST_WRITTEN = 300  # A model of files almost never ends by itself.
 
 
 def write_files(checkpoint: Checkpoint, out: Path) -> list[Path]:
@@ -91,7 +92,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, description: Description) -> None:
     writer.add_bos_token_id(vocabulary.bos)
     writer.add_eos_token_id(vocabulary.eos)
     writer.add_pad_token_id(vocabulary.eos)
-    writer.add_unk_token_id(vocabulary.ids.get(" ", vocabulary.bos))
+    writer.add_unk_token_id(vocabulary.bos)  # Not a character: llama.cpp would merge its repetitions.
     writer.add_add_bos_token(description.settings.lines)
     writer.add_add_eos_token(False)
     writer.add_add_space_prefix(False)
@@ -106,7 +107,8 @@ def modelfile(description: Description, name: str) -> str:
         "top_p": 1,
         "repeat_penalty": 1,
         "num_ctx": description.shape.context,
-        "num_predict": description.shape.context,
+        "num_keep": 0,  # When the context is full, Ollama slides it.
+        "num_predict": MOST_WRITTEN,
     }
     lines = [f'FROM "./{name}"', 'TEMPLATE "{{ .Prompt }}"']
     return "\n".join([*lines, *(f"PARAMETER {key} {value}" for key, value in parameters.items()), ""])

@@ -10,6 +10,7 @@ from distgpt.runs.journal import whole_records
 Curve = list[tuple[int, float]]  # (step, value)
 
 NOISE = 0.005  # A smaller share of the loss is no change.
+WIDE_GAP = 1.2  # validation loss over training loss
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def verdict(curves: Curves) -> tuple[str, str]:
     """A headline, and its reason with what to do."""
     validation = curves.val_loss
     if len(validation) < 2:
-        return "Too early to tell", "A trend needs two validations. --eval-every sets how often they come."
+        return _first_impression(curves)
     best_step, best = min(validation, key=lambda point: point[1])
     last_step, last = validation[-1]
     if last <= best * (1 + NOISE):
@@ -75,3 +76,21 @@ def verdict(curves: Curves) -> tuple[str, str]:
         f"Overfitting since step {best_step:,}",
         f"{rise}, while training loss fell. Try more text, --dropout or a smaller model.",
     )
+
+
+def _first_impression(curves: Curves) -> tuple[str, str]:
+    """A short run may validate only at its end. Then the training loss has to show the trend."""
+    more = "A lower --eval-every would show the trend of the validation loss."
+    losses, quarter = [loss for _, loss in curves.loss], len(curves.loss) // 4
+    if curves.val_loss and quarter >= 2:
+        validation = curves.val_loss[0][1]
+        earlier, latest = fmean(losses[-2 * quarter : -quarter]), fmean(losses[-quarter:])
+        if validation > WIDE_GAP * latest:
+            gap = f"The one validation, {validation:.4f}, is far above the training loss of {latest:.4f}."
+            return "Probably overfitting", f"{gap} {more}"
+        if latest < earlier * (1 - NOISE):
+            fall = (
+                f"Training loss fell from {earlier:.4f} to {latest:.4f}, and the one validation is near it."
+            )
+            return "Still improving", f"{fall} {more}"
+    return "Too early to tell", more

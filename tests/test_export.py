@@ -1,0 +1,169 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import urllib.request
+
+import pytest
+from support import distgpt, wait_for
+from trained_runs import MARKUP, launch_without
+
+import distgpt as api
+from distgpt.inference.decoding import Decoder
+from distgpt.model.matrix import row
+
+pytest_plugins = ["trained_runs"]
+
+PROMPT = "A irmã não "
+LENGTH = 36  # with the prompt and <BOS>, the whole context
+BOTH = ["lines_run", "stream_run"]
+
+
+def our_greedy_text(run, prompt=PROMPT):
+    return api.load(run).sample(prompt, temperature=0, length=LENGTH, count=1)[0]
+
+
+def our_logits(model, tokens):
+    decoder = Decoder(model.engine, model.model, model.vocabulary, 1)
+    list(decoder.read({0: tokens}, 0, len(tokens)))
+    return [list(row(decoder.logits, i)) for i in range(len(tokens))]
+
+
+@pytest.fixture
+def transformers():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers")
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_transformers_gives_our_logits_and_our_greedy_text(name, transformers, request, tmp_path):
+    run, out = request.getfixturevalue(name), tmp_path / "new" / "hf"
+    distgpt("export", run, "--format", "hf", "--out", out, launch=launch_without("torch", "transformers"))
+    theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    tokenizer, ours = transformers.AutoTokenizer.from_pretrained(out), api.load(run)
+    assert not any(loading.values())
+
+    text = our_greedy_text(run)
+    inputs = tokenizer(text, return_tensors="pt")
+    assert inputs.input_ids[0].tolist() == ours.opening(text)[1]
+    logits = theirs(**inputs).logits[0]
+    assert (logits - logits.new_tensor(our_logits(ours, ours.opening(text)[1]))).abs().max() < 1e-4
+
+    written = theirs.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=LENGTH)
+    assert tokenizer.decode(written[0], skip_special_tokens=True) == text
+
+
+def test_the_tokenizer_round_trips_and_hides_nothing(stream_run, markup_run, transformers, tmp_path):
+    def tokenizer_of(run):
+        (out,) = api.load(run).export("hf", tmp_path / run.parent.name)
+        return transformers.AutoTokenizer.from_pretrained(out)
+
+    tokenizer, text = tokenizer_of(stream_run), "  A irmã , já  é .\n\n não \n"
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert tokenizer.encode("irma\u0303\r\n") == tokenizer.encode("irmã\n")
+    with pytest.raises(Exception, match="unknown character"):
+        tokenizer.encode("猫")
+    assert tokenizer_of(markup_run).encode("<EOS>") == api.load(markup_run).vocabulary.encode("<EOS>")
+
+
+def program(name):
+    pytest.importorskip("gguf")
+    return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
+
+
+def output_of(*words, **details):
+    done = subprocess.run(
+        list(map(str, words)), stdin=subprocess.DEVNULL, capture_output=True, timeout=120, **details
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [("lines_run", PROMPT), ("stream_run", " já  é.\n\nO "), ("markup_run", "\u2581 <")],
+)
+def test_llama_cpp_writes_our_greedy_text(name, prompt, request, tmp_path):
+    llama, run = program("llama-completion"), request.getfixturevalue(name)
+    out = tmp_path / "model.gguf"
+    distgpt("export", run, "--format", "gguf", "--out", out, launch=launch_without("torch", "transformers"))
+    written = output_of(llama, "-m", out, "-p", prompt, "-n", LENGTH, "--temp", 0, "-no-cnv", "-t", 1)
+    assert written.replace(" [end of text]", "").rstrip("\n") == our_greedy_text(run, prompt).rstrip("\n")
+    assert name != "markup_run" or MARKUP[:20] in written
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """A server of our own on loopback. Gives its address, and a function that runs its client."""
+    path, home = program("ollama"), tmp_path_factory.mktemp("ollama")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    host = f"{address[0]}:{address[1]}"
+    own = {"OLLAMA_HOST": host, "OLLAMA_MODELS": str(home), "OLLAMA_NO_CLOUD": "1", "HOME": str(home)}
+    env, quiet = os.environ | own, subprocess.DEVNULL
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(address) == 0
+
+    with subprocess.Popen([path, "serve"], env=env, stdout=quiet, stderr=quiet) as server:
+        try:
+            wait_for(is_listening)
+            yield host, lambda *words: output_of(path, *words, env=env)
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_ollama_writes_our_greedy_text_and_a_plain_run_stops(name, ollama, request, sentences, tmp_path):
+    (host, client), run = ollama, request.getfixturevalue(name)
+    _, modelfile = api.load(run).export("gguf", tmp_path / "a model.gguf")
+    client("create", name, "-f", modelfile)
+    options = {"temperature": 0, "num_predict": LENGTH}
+    body = json.dumps({"model": name, "prompt": PROMPT, "stream": False, "options": options}).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{host}/api/generate", body, timeout=120) as answer:
+        assert PROMPT + json.load(answer)["response"] == our_greedy_text(run)
+
+    written = client("run", name, PROMPT).strip()
+    assert 0 < len(written) <= 300
+    if name == "stream_run":  # Long after the context has filled, it still writes as the corpus does.
+        text = sentences.read_text(encoding="utf-8")
+        triples = [written[i : i + 3] for i in range(100, len(written) - 2)]
+        assert sum(triple in text for triple in triples) >= 0.7 * len(triples)
+
+
+@pytest.mark.parametrize("format", ["hf", "gguf"])
+def test_classic_has_no_twin(classic_run, format, tmp_path):
+    done = distgpt("export", classic_run, "--format", format, "--out", tmp_path / "out", status=2)
+    assert "classic" in done.stderr and not any(tmp_path.iterdir())
+
+
+def test_nothing_is_overwritten(lines_run, tmp_path):
+    pytest.importorskip("gguf")
+    model, mine = api.load(lines_run), [tmp_path / "Modelfile", tmp_path / "old.gguf"]
+    for path in mine:
+        path.write_text("mine")
+    refused = [("hf", tmp_path), ("hf", mine[0]), ("gguf", mine[1]), ("hf", mine[0] / "below")]
+    for format, out in [*refused, ("gguf", tmp_path / 'a"\nSYSTEM x.gguf')]:
+        with pytest.raises(api.InputError, match="another --out"):
+            model.export(format, out)
+    written = model.export("gguf", tmp_path / "new.gguf")
+    assert written[1].name == "new.Modelfile" and set(tmp_path.iterdir()) == {*mine, *written}
+    assert all(path.read_text() == "mine" for path in mine)
+
+
+@pytest.mark.parametrize(
+    ("extra", "module", "words"),
+    [
+        ("gguf", "gguf", ["export", "RUN", "--format", "gguf", "--out"]),
+        ("report", "matplotlib", ["report", "RUN", "--out"]),
+        ("tensorboard", "tensorboard", ["--tensorboard", "--run"]),
+    ],
+)
+def test_a_missing_extra_is_one_line_with_the_cure(extra, module, words, lines_run, tmp_path):
+    words = [lines_run if word == "RUN" else word for word in words]
+    done = distgpt(*words, tmp_path / "out", launch=launch_without(module), status=1)
+    assert done.stderr.endswith(f'pip install ".[{extra}]"\n') and done.stderr.count("\n") == 1
+    assert not any(tmp_path.iterdir())
