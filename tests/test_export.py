@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ import urllib.request
 
 import pytest
 from support import distgpt, wait_for
-from trained_runs import MARKUP, launch_without
+from trained_runs import launch_without
 
 import distgpt as api
 from distgpt.inference.decoding import Decoder
@@ -17,6 +18,7 @@ pytest_plugins = ["trained_runs"]
 
 PROMPT = "A irmã não "
 LENGTH = 36  # with the prompt and <BOS>, the whole context
+LOOPBACK = "127.0.0.1"
 BOTH = ["lines_run", "stream_run"]
 
 
@@ -72,12 +74,32 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
 
 
-def output_of(*words, **details):
-    done = subprocess.run(
-        list(map(str, words)), stdin=subprocess.DEVNULL, capture_output=True, timeout=120, **details
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.decode()
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as free:
+        return free.getsockname()[1]
+
+
+def ask(port, path, **body):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    data = json.dumps(body).encode() if body else None
+    with direct.open(f"http://{LOOPBACK}:{port}{path}", data, timeout=120) as answer:
+        return json.load(answer)
+
+
+@contextlib.contextmanager
+def serving(words, port, health, env=None):
+    def is_ready():
+        assert server.poll() is None, "the server has ended"
+        with contextlib.suppress(OSError):
+            return ask(port, health)
+
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(list(map(str, words)), env=env, **quiet) as server:
+        try:
+            wait_for(is_ready)
+            yield
+        finally:
+            server.terminate()
 
 
 @pytest.mark.parametrize(
@@ -85,48 +107,43 @@ def output_of(*words, **details):
     [("lines_run", PROMPT), ("stream_run", " já  é.\n\nO "), ("markup_run", "\u2581 <")],
 )
 def test_llama_cpp_writes_our_greedy_text(name, prompt, request, tmp_path):
-    llama, run = program("llama-completion"), request.getfixturevalue(name)
-    out = tmp_path / "model.gguf"
+    llama, run = program("llama-server"), request.getfixturevalue(name)
+    out, port = tmp_path / "model.gguf", free_port()
     distgpt("export", run, "--format", "gguf", "--out", out, launch=launch_without("torch", "transformers"))
-    written = output_of(llama, "-m", out, "-p", prompt, "-n", LENGTH, "--temp", 0, "-no-cnv", "-t", 1)
-    assert written.replace(" [end of text]", "").rstrip("\n") == our_greedy_text(run, prompt).rstrip("\n")
-    assert name != "markup_run" or MARKUP[:20] in written
+    with serving([llama, "-m", out, "-t", 1, "--host", LOOPBACK, "--port", port], port, "/health"):
+        tokens = ask(port, "/tokenize", content=prompt, add_special=True)["tokens"]
+        written = ask(port, "/completion", prompt=prompt, n_predict=LENGTH, temperature=0)["content"]
+        assert ask(port, "/completion", prompt="猫 a", n_predict=1)["tokens_predicted"] == 1
+    assert tokens == api.load(run).opening(prompt)[1]
+    assert prompt + written == our_greedy_text(run, prompt)
 
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    """A server of our own on loopback. Gives its address, and a function that runs its client."""
-    path, home = program("ollama"), tmp_path_factory.mktemp("ollama")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    host = f"{address[0]}:{address[1]}"
-    own = {"OLLAMA_HOST": host, "OLLAMA_MODELS": str(home), "OLLAMA_NO_CLOUD": "1", "HOME": str(home)}
-    env, quiet = os.environ | own, subprocess.DEVNULL
+    """A server of our own. Gives its port, and a function that runs its client."""
+    path, home, port = program("ollama"), str(tmp_path_factory.mktemp("ollama")), free_port()
+    own = {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1", "HOME": home}
+    env = os.environ | own
 
-    def is_listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(address) == 0
+    def client(*words):
+        return subprocess.check_output([path, *words], env=env, input="", encoding="utf-8", timeout=120)
 
-    with subprocess.Popen([path, "serve"], env=env, stdout=quiet, stderr=quiet) as server:
-        try:
-            wait_for(is_listening)
-            yield host, lambda *words: output_of(path, *words, env=env)
-        finally:
-            server.terminate()
+    with serving([path, "serve"], port, "/api/version", env):
+        yield port, client
 
 
 @pytest.mark.parametrize("name", BOTH)
 def test_ollama_writes_our_greedy_text_and_a_plain_run_stops(name, ollama, request, sentences, tmp_path):
-    (host, client), run = ollama, request.getfixturevalue(name)
+    (port, client), run = ollama, request.getfixturevalue(name)
     _, modelfile = api.load(run).export("gguf", tmp_path / "a model.gguf")
+    with modelfile.open("a") as file:
+        file.write("PARAMETER seed 1\nPARAMETER num_thread 1\n")  # Repeatable, and quick on a busy machine.
     client("create", name, "-f", modelfile)
     options = {"temperature": 0, "num_predict": LENGTH}
-    body = json.dumps({"model": name, "prompt": PROMPT, "stream": False, "options": options}).encode()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{host}/api/generate", body, timeout=120) as answer:
-        assert PROMPT + json.load(answer)["response"] == our_greedy_text(run)
+    answer = ask(port, "/api/generate", model=name, prompt=PROMPT, stream=False, options=options)
+    assert PROMPT + answer["response"] == our_greedy_text(run)
 
-    written = client("run", name, PROMPT).strip()
+    written = client("run", "--nowordwrap", name, PROMPT).strip()
     assert 0 < len(written) <= 300
     if name == "stream_run":  # Long after the context has filled, it still writes as the corpus does.
         text = sentences.read_text(encoding="utf-8")

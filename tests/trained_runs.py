@@ -1,4 +1,7 @@
-"""Small trained runs, shared by the tests of all that uses a model. Tests must not change them."""
+"""Small trained runs, shared by the tests of all that uses a model. Tests must not change them.
+
+Test modules import this and also name it as a plugin, so: PYTEST_DONT_REWRITE
+"""
 
 import random
 import sys
@@ -21,8 +24,9 @@ def launch_without(*modules):
 
 
 def twin_of(model):
-    from oracle import Twin
+    from oracle import Twin, torch
 
+    torch.set_num_threads(1)  # On a busy machine, its threads would spend seconds waiting for each other.
     return Twin(model.model.shape, model.model.weights)
 
 
