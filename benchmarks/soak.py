@@ -6,7 +6,6 @@ python benchmarks/soak.py --minutes 20 [any options of train]
 import argparse
 import contextlib
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,9 +24,9 @@ def latest_record(run: Path) -> dict[str, float] | None:
 
 
 def usage(server: psutil.Process, run: Path) -> list[float]:
-    """The last five columns. Where the system can tell, memory that processes share counts once."""
+    """The last five columns. Memory is resident, and what is shared counts for each process."""
     family = [server, *server.children(recursive=True)]
-    memory = sum(getattr(info := process.memory_full_info(), "pss", info.rss) for process in family)
+    memory = sum(process.memory_info().rss for process in family)
     files = sum(process.num_handles() if psutil.WINDOWS else process.num_fds() for process in family)
     disk = sum(path.stat().st_size for path in run.iterdir() if path.is_file())
     return [memory / 1e6, files, len(family), disk / 1e6, len(list(run.glob("*.safetensors")))]
@@ -39,7 +38,7 @@ def watch(server: psutil.Popen, run: Path, period: float, periods: int) -> None:
     began = time.monotonic()
     print("".join(f"{name:>13}" for name in COLUMNS))
     for number in range(1, periods + 1):
-        with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+        with contextlib.suppress(psutil.TimeoutExpired):
             server.wait(max(0, began + number * period - time.monotonic()))
         if server.poll() is not None or not before:
             return

@@ -82,6 +82,34 @@ def test_the_exit_status_never_claims_a_failed_save(stage, undisturbed, is_stopp
     assert outcome(stage.run) == outcome(undisturbed())
 
 
+@pytest.fixture
+def small_disk(stage):
+    stage.run.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", stage.run], check=False).returncode:
+        pytest.skip("may not mount a filesystem")
+    yield
+    stage.close()
+    subprocess.run(["umount", "--lazy", stage.run], check=True)
+
+
+@linux
+@pytest.mark.skipif(not shutil.which("mount"), reason="needs mount")
+def test_a_disk_that_is_really_full_and_then_read_only(stage, undisturbed, small_disk):
+    stage.launch(at=15)
+    with pytest.raises(OSError):
+        (stage.run / "ballast").write_bytes(bytes(2 << 20))
+    assert "No space left" in stage.end(1)
+    assert "Cannot write" in stage.resume(status=2)
+    assert saved_steps(stage.run) == [0, 10]
+    (stage.run / "ballast").unlink()
+    subprocess.run(["mount", "-o", "remount,ro", stage.run], check=True)
+    assert "Read-only" in stage.resume(status=2)
+    assert as_json("sample", stage.run, "--length", 5)["samples"]
+    subprocess.run(["mount", "-o", "remount,rw", stage.run], check=True)
+    stage.resume()
+    assert outcome(stage.run) == outcome(undisturbed())
+
+
 def test_an_unwritable_folder_is_found_before_training(stage, tmp_path):
     (tmp_path / "file").touch()
     output = distgpt(*stage.new, "--run", tmp_path / "file" / "run", status=2).stderr

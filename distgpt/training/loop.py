@@ -42,7 +42,8 @@ class Trainer:
         step_seconds = validation_seconds = 0.0
         while not self.progress.finished:
             before, began = self.progress, self.clock.now()
-            step, expected_end = before.step + 1, began - origin + step_seconds
+            step = before.step + 1
+            expected_end = began - origin + step_seconds + validation_seconds  # if this step were the last
             rate = learning_rate(settings, before, step, expected_end)
             last = is_last(settings, before, step, expected_end)
 
