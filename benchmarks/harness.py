@@ -75,14 +75,18 @@ def text_for(load: Workload, characters: int, every_letter: bool = True) -> Path
         rng = random.Random(characters)
         letters = [chr(0x4E00 + i if i > 60 else 48 + i) for i in range(load.vocabulary - 4 + load.lines)]
         words = ["".join(rng.choices(letters, k=rng.randint(2, 7))) for _ in range(2000)]
-        lines = [" ".join(rng.choices(words, k=rng.randint(2, 14))) for _ in range(min(characters, 10**6) // 44)]
+        lines = [
+            " ".join(rng.choices(words, k=rng.randint(2, 14))) for _ in range(min(characters, 10**6) // 44)
+        ]
         text = "\n".join(["".join(letters)] * every_letter + lines) + "\n"
         with path.open("w", encoding="utf-8") as file:
             file.writelines([text] * max(1, characters // 10**6))
     return path
 
 
-def start_distgpt(*words: object, launch: Sequence[str] = LAUNCH, **variables: str) -> "subprocess.Popen[str]":
+def start_distgpt(
+    *words: object, launch: Sequence[str] = LAUNCH, **variables: str
+) -> "subprocess.Popen[str]":
     command, pipe = [*launch, *map(str, words)], subprocess.PIPE
     return subprocess.Popen(command, env=ENVIRONMENT | variables, stdout=pipe, stderr=pipe, encoding="utf-8")
 
@@ -97,9 +101,16 @@ def output_of(process: "subprocess.Popen[str]") -> str:
 class Training:
     """The real command line, training for some seconds."""
 
-    def __init__(self, load: Workload, seconds: float, *more: object, characters: int = 300_000, **details: Any) -> None:
+    def __init__(
+        self, load: Workload, seconds: float, *more: object, characters: int = 300_000, **details: Any
+    ) -> None:
         self.run = new_folder()
-        pace = ["--time", seconds, "--log-every", max(1, int(5e10 / load.flops() / load.batch / load.context))]
+        pace = [
+            "--time",
+            seconds,
+            "--log-every",
+            max(1, int(5e10 / load.flops() / load.batch / load.context)),
+        ]
         quiet = ["--eval-every", 0, "--samples", 0, "--run", self.run]
         self.process = start_distgpt(*load.options(characters), *pace, *quiet, *more, **details)
 
@@ -113,16 +124,22 @@ class Training:
 
 
 class Peer:
-    """PyTorch with one setting, such as "eager fp32 threads". It sleeps between measurements."""
+    """PyTorch with one setting, such as "fp32 eager threads". It sleeps between measurements."""
 
     def __init__(self, job: str, load: Workload, setting: str) -> None:
         self.setting = setting
         ranks = min(usable_cores(), load.batch) if "DDP" in setting else 1
         shared = {"RANKS": str(ranks), "STORE": (new_folder() / "store").as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
         command = [sys.executable, str(HERE / "peer.py"), job, json.dumps(dataclasses.asdict(load)), setting]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        pipes: dict[str, Any] = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "text": True,
+            "bufsize": 1,
+        }
         self.processes: list[Any] = [
-            subprocess.Popen(command, env=ENVIRONMENT | shared | {"RANK": str(rank)}, **pipes) for rank in range(ranks)
+            subprocess.Popen(command, env=ENVIRONMENT | shared | {"RANK": str(rank)}, **pipes)
+            for rank in range(ranks)
         ]
         if any(process.stdout.readline() != "ready\n" for process in self.processes):
             raise SystemExit(f"PyTorch failed with {setting}.")
@@ -148,7 +165,10 @@ def best_peer(job: str, load: Workload, choices: Sequence[Sequence[str]], second
             speeds = [rival.speed(seconds), best.speed(seconds)]
             if 0.75 < speeds[0] / speeds[1] < 1.33:  # Too close to call from one round.
                 speeds = alternate([lambda side=side: side.speed(seconds) for side in (rival, best)], 3)
-            print(f"  {rival.setting}: {speeds[0]:,.0f} against {best.setting}: {speeds[1]:,.0f}", file=sys.stderr)
+            print(
+                f"  {rival.setting}: {speeds[0]:,.0f} against {best.setting}: {speeds[1]:,.0f}",
+                file=sys.stderr,
+            )
             best, loser = (rival, best) if speeds[0] > speeds[1] else (best, rival)
             words = best.setting.split()
             loser.close()
@@ -165,7 +185,11 @@ def machine() -> str:
     from distgpt.engine.target import this_machine
 
     info = Path("/proc/cpuinfo")
-    names = [line.split(": ")[1] for line in (info.read_text() if info.exists() else "").splitlines() if "model name" in line]
+    names = [
+        line.split(": ")[1]
+        for line in (info.read_text() if info.exists() else "").splitlines()
+        if "model name" in line
+    ]
     return f"{names[0] if names else platform.processor()} ({this_machine().cpu}), {usable_cores()} cores"
 
 

@@ -1,6 +1,6 @@
 """A PyTorch process that warms up once, and then measures itself whenever a line of input asks.
 
-    peer.py JOB WORKLOAD SETTING    each line in: seconds to run; each line out: tokens a second
+peer.py JOB WORKLOAD SETTING    each line in: seconds to run; each line out: tokens a second
 """
 
 import json
@@ -11,10 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import distributed
-
 from harness import Workload
 from peer_model import GPT
+from torch import distributed
 
 Step = Callable[[], int]  # does some work, and returns how many tokens it was for
 
@@ -32,7 +31,9 @@ def training(model: Any, load: Workload, compiled: bool, precision: Any) -> Step
     if distributed.is_initialized():
         rank, ranks = distributed.get_rank(), distributed.get_world_size()
         share = load.batch * (rank + 1) // ranks - load.batch * rank // ranks
-        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
+        model = torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
 
     def step() -> int:
         with precision:
@@ -69,9 +70,15 @@ def sampling(model: Any, load: Workload, compiled: bool, precision: Any, cached:
         tokens, past, fresh = torch.zeros(load.batch, 1, dtype=torch.long), 0, 1
         with torch.inference_mode(), precision:
             for _ in range(load.length):
-                logits = model(tokens[:, -fresh:], None, cache, past) if cached else model(tokens[:, -load.context :])
+                logits = (
+                    model(tokens[:, -fresh:], None, cache, past)
+                    if cached
+                    else model(tokens[:, -load.context :])
+                )
                 tokens = torch.cat([tokens, torch.multinomial((logits.float() / 0.8).softmax(-1), 1)], 1)
-                past, fresh = (past + fresh, 1) if past + fresh < load.context else (0, load.context * 3 // 4 + 1)
+                past, fresh = (
+                    (past + fresh, 1) if past + fresh < load.context else (0, load.context * 3 // 4 + 1)
+                )
         return load.batch * load.length
 
     return step
@@ -96,7 +103,9 @@ def main(job: str, workload: str, setting: str) -> None:
     if "threads" not in words:
         torch.set_num_threads(1)
     if "DDP" in words:
-        distributed.init_process_group("gloo", os.environ["STORE"], rank=int(os.environ["RANK"]), world_size=int(os.environ["RANKS"]))
+        distributed.init_process_group(
+            "gloo", os.environ["STORE"], rank=int(os.environ["RANK"]), world_size=int(os.environ["RANKS"])
+        )
     precision = torch.autocast("cpu", torch.bfloat16, enabled="bf16" in words)
     step = JOBS[job](GPT(load), load, "compiled" in words, precision)
     step()

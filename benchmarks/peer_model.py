@@ -1,10 +1,9 @@
 """The peer: distgpt's model in PyTorch, written for speed."""
 
 import torch
+from harness import Workload
 from torch import Tensor, nn
 from torch.nn import functional
-
-from harness import Workload
 
 Cache = list[tuple[Tensor, Tensor]]
 
@@ -21,7 +20,9 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
         self.drop = nn.Dropout(load.dropout) if load.dropout else nn.Identity()
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: tuple[Tensor, Tensor] | None, past: int) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, cache: tuple[Tensor, Tensor] | None, past: int
+    ) -> Tensor:
         batch, length, width = x.shape
         q, k, v = self.qkv(rmsnorm(x)).view(batch, length, 3, self.load.heads, -1).unbind(2)
         if self.load.arch == "rope":
@@ -45,7 +46,9 @@ class GPT(nn.Module):
         super().__init__()
         self.load = load
         self.tokens = nn.Embedding(load.vocabulary, load.width)
-        self.positions = nn.Parameter(torch.randn(load.context, load.width)) if load.arch == "classic" else None
+        self.positions = (
+            nn.Parameter(torch.randn(load.context, load.width)) if load.arch == "classic" else None
+        )
         self.blocks = nn.ModuleList(Block(load) for _ in range(load.layers))
         self.head = nn.Linear(load.width, load.vocabulary, bias=False)
         self.drop = nn.Dropout(load.dropout) if load.dropout else nn.Identity()
@@ -54,7 +57,9 @@ class GPT(nn.Module):
         self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1))
         self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1))
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None, cache: Cache | None = None, past: int = 0) -> Tensor:
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, cache: Cache | None = None, past: int = 0
+    ) -> Tensor:
         """The loss or, without targets, the last position's logits."""
         places = slice(past, past + tokens.shape[1])
         x = self.tokens(tokens)
@@ -63,4 +68,6 @@ class GPT(nn.Module):
             x = block(x, self.cos[places], self.sin[places], cache[layer] if cache else None, past)
         x = x[:, -1] if targets is None else x
         logits: Tensor = self.head(rmsnorm(x) if self.positions is None else x)
-        return logits if targets is None else functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return (
+            logits if targets is None else functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        )

@@ -48,7 +48,7 @@ def path(request):
 
 
 class Guarded:
-    """A matrix with guard values before it and between its rows, and a page after it that must not be read."""
+    """A matrix with guards before it and between its rows, and after it a page that cannot be read."""
 
     def __init__(self, values, is_transposed=False, gap=0, guard=np.nan):
         stored = values.T if is_transposed else values

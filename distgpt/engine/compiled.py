@@ -135,9 +135,16 @@ class Library:
         returns = kernel.__annotations__["return"]
         result_type = ctypes.c_double if returns is float else ctypes.c_int64
 
+        # Most arguments are the same objects call after call, so remember the numbers of each.
+        latest: list[tuple[Any, list[float]]] = [(None, [])] * len(parameter_types(kernel))
+
         def call(*arguments: Any) -> Any:
-            result = result_type()
-            if entry(ctypes.byref(result), slots.pack(*_numbers(arguments, []))):
+            numbers, result = [], result_type()
+            for place, argument in enumerate(arguments):
+                if (known := latest[place])[0] is not argument:
+                    known = latest[place] = argument, _numbers((argument,), [])
+                numbers += known[1]
+            if entry(ctypes.byref(result), slots.pack(*numbers)):
                 raise RuntimeError(f"The compiled {kernel.__name__} raised an exception.")
             return result.value if returns else None
 

@@ -81,7 +81,8 @@ class CompiledEngine(Engine):
     def resolve_precision(self, asked: str, width: int) -> str:
         """What was asked for if this CPU has it, or else fp32. `auto` asks for the fastest safe one."""
         if asked == "auto":
-            asked = "fp32" if width < NARROWEST_ROUNDED else "bf16"
+            # Where a CPU has both, int8 has not been measured against bf16.
+            asked = "fp32" if width < NARROWEST_ROUNDED else "bf16" if self.target.bf16 else "int8"
         precision = asked if self.target.path(asked) and self.multiplies_rightly(asked) else "fp32"
         if not self.multiplies_rightly("fp32"):
             raise DistgptError(f"The {self.target.fp32} product is wrong on this CPU. Use --engine python.")

@@ -18,7 +18,7 @@ KERNELS: tuple[Callable[..., Any], ...] = (
     gpt.score,
     gpt.backward,
     adam.merge,
-    adam.adam,
+    adam.merge_and_update,
     choice.choose,
 )
 

@@ -1,6 +1,7 @@
 """The innermost product: up to 32 x 32 results, from words as `packing.py` lays them out."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -95,37 +96,47 @@ def multiply_add(code: Code, bits: int, sums: Value, left: Value, right: Value) 
 
 
 def vector_tile(code: Code, tile: Tile, bits: int) -> None:
-    """A band of rows at a time: each left word is spread over the lanes, and meets 32 columns' words."""
-    for masks in column_masks(code, tile.cols):
-        with code.loop((tile.rows + (BAND - 1)) // BAND) as band:
-            # Past the last row, compute that row again and drop the result.
-            rows = [(band * BAND + i).at_most(tile.rows - 1) for i in range(BAND)]
-            lines = [tile.left + tile.left_line_step * row for row in rows]
-            sums = [[code.variable((WORDS if bits == 8 else FLOATS)(None)) for _ in masks] for _ in rows]
-            for row in rows:
-                for j in range(len(masks)):
-                    code.prefetch(tile.out + tile.out_step * row + 4 * LANES * j, to_write=True)
-            with code.loop(tile.words) as word:
-                right = tile.right + tile.right_word_step * word
-                columns = [code.read(right + 4 * LANES * j, mask) for j, mask in enumerate(masks)]
-                for line, cells in zip(lines, sums, strict=True):
-                    left = code.read_one(line + tile.left_word_step * word)
-                    for cell, column in zip(cells, columns, strict=True):
-                        code.store(multiply_add(code, bits, code.load(cell), left, column), cell)
-            finish(
-                code, tile, bits, band * BAND, [[code.load(cell) for cell in cells] for cells in sums], masks
-            )
+    for regular in code.either(
+        code.and_(tile.cols > TILE - 1, (tile.rows // BAND * BAND - tile.rows).equals(0))
+    ):
+        for masks in [[None, None]] if regular else column_masks(code, tile.cols):
+            with code.loop((tile.rows + (BAND - 1)) // BAND) as band:
+                vector_band(code, tile, bits, band * BAND, masks, regular)
+
+
+def vector_band(code: Code, tile: Tile, bits: int, first: Number, masks: list[Value], whole: bool) -> None:
+    """BAND rows: each left word is spread over the lanes, and meets the words of 32 columns."""
+    # Past the last row, compute that row again and drop the result.
+    rows = [first + i if whole else (first + i).at_most(tile.rows - 1) for i in range(BAND)]
+    sums = [[code.variable((WORDS if bits == 8 else FLOATS)(None)) for _ in masks] for _ in rows]
+    for row in rows:
+        for j in range(len(masks)):
+            code.prefetch(tile.out + tile.out_step * row + 4 * LANES * j)
+    with code.loop(tile.words) as word:
+        right = tile.right + tile.right_word_step * word
+        columns = [code.read(right + 4 * LANES * j, mask) for j, mask in enumerate(masks)]
+        for row, cells in zip(rows, sums, strict=True):
+            left = code.read_one(tile.left + tile.left_line_step * row + tile.left_word_step * word)
+            for cell, column in zip(cells, columns, strict=True):
+                code.store(multiply_add(code, bits, code.load(cell), left, column), cell)
+    finish(code, tile, bits, first, [[code.load(cell) for cell in cells] for cells in sums], masks, whole)
 
 
 def finish(
-    code: Code, tile: Tile, bits: int, first: Number, sums: list[list[Value]], masks: list[Value]
+    code: Code,
+    tile: Tile,
+    bits: int,
+    first: Number,
+    sums: list[list[Value]],
+    masks: list[Value],
+    whole: bool = False,
 ) -> None:
     """Put the sums of rows from `first` on into the result. Integer sums are scaled back first."""
     notes = [tile.right_notes + 4 * LANES * j for j in range(len(masks))] if bits == 8 else []
     columns = [(code.bitcast(code.read(note + SUMS), WORDS), code.read(note + SCALES)) for note in notes]
     for adds in code.either(tile.accumulate > 0):
         for i, vectors in enumerate(sums):
-            with code.if_then(tile.rows > first + i, likely=True):
+            with nullcontext() if whole else code.if_then(tile.rows > first + i):
                 for j, (value, mask) in enumerate(zip(vectors, masks, strict=True)):
                     address = tile.out + tile.out_step * (first + i) + 4 * LANES * j
                     if bits == 8:

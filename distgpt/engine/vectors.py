@@ -123,10 +123,9 @@ class Code(ir.IRBuilder):
         else:
             self.instruction("llvm.masked.store.v16f32.p0", VOID, vector, pointer, I32(4), mask)
 
-    def prefetch(self, address: Number, to_write: bool = False, level: int = 1) -> None:
-        self.instruction(
-            "llvm.prefetch.p0", VOID, address.pointer(), I32(int(to_write)), I32(4 - level), I32(1)
-        )
+    def prefetch(self, address: Number) -> None:
+        """Start fetching a cache line that will be written."""
+        self.instruction("llvm.prefetch.p0", VOID, address.pointer(), I32(1), I32(3), I32(1))
 
     def byte_products(self, sums: Value, unsigned: Value, signed: Value) -> Value:
         """VNNI: add to each 32-bit sum the four products of its lane's bytes."""

@@ -6,6 +6,7 @@ Each worker has one pipe, and shares no lock or queue, so its death at any momen
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import types
@@ -110,7 +111,7 @@ class Pool:
                     ticket = waiting.popleft()
                     worker.begin(tasks[ticket][0], ticket, self.clock.now())
                     with contextlib.suppress(OSError):  # If it is dead, listening will show that.
-                        worker.pipe.send(tasks[ticket])
+                        worker.pipe.send_bytes(pickle.dumps(tasks[ticket]))
             self._listen(waiting, results)
         return [results[ticket] for ticket in range(len(tasks))]
 

@@ -53,7 +53,7 @@ def pace(values: dict[str, Any], corpus: Corpus) -> dict[str, Any]:
     validation_steps = (corpus.validation.length + 8000) / tokens  # with the save of a new best
     eval_every = 60 * validation_steps
     if steps:  # A short run pays more, to see a curve at all.
-        eval_every = min(eval_every, max(steps / 4, 6 * validation_steps, 50))
+        eval_every = min(eval_every, max(steps / 4, 3 * validation_steps, 50))
     return {
         "log_every": min(100, round_number((steps or 2000) / 20)),
         "eval_every": round_number(eval_every),

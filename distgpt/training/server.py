@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from distgpt.inference.scoring import scoring_tasks
-from distgpt.model.adam import BLOCK, State, Update
-from distgpt.model.parameters import parameter_count
+from distgpt.model.adam import BLOCK, Decision, State
+from distgpt.model.parameters import embedding_count, parameter_count
 from distgpt.training.machine import usable_cpus
 from distgpt.training.pool import Pool, Task
 from distgpt.training.tasks import Tasks
@@ -24,7 +24,8 @@ class Outcome(NamedTuple):
 class ParameterServer:
     def __init__(self, tasks: Tasks, pool: Pool) -> None:
         self.tasks, self.pool, self.settings = tasks, pool, tasks.settings
-        self.current = 0
+        self.current = 0  # which of the two states is committed
+        self.clipped = True  # whether the last step was. It changes the speed, and never the result.
         parameters = parameter_count(tasks.shape)
         self.works_alone = parameters < FEWEST_SHARED_OUT and self.settings.engine == "compiled"
         blocks = -(-parameters // BLOCK)
@@ -44,19 +45,33 @@ class ParameterServer:
         tokens = max(1, sum(count for _, count in shards))
         loss = sum(loss for loss, _ in shards) / tokens
 
-        # 2. The slots' sum, and its norm.
-        self._by_ranges("merge")
+        # 2. Their sum, and its norm. Most steps need no clipping, so if the last one needed none, bet on
+        #    that and update in the same pass over memory. A lost bet only wrote to the spare state.
+        decision = self._decision(rate, updates + 1, 1 / tokens)
+        bets = not self.clipped
+        squares = (
+            self._by_ranges("update", self.current, tuple(decision), False)
+            if bets
+            else self._by_ranges("merge")
+        )
         norm = math.sqrt(sum(self.tasks.buffers.norms)) / tokens
 
-        # 3. Decide: skip, or average and clip.
+        # 3. Decide: skip, clip, or neither.
         if not math.isfinite(loss + norm):
             return Outcome(loss, norm, updated=False)
-        scale = (settings.clip / norm if 0 < settings.clip < norm else 1) / tokens
+        self.clipped = 0 < settings.clip < norm
+        if self.clipped:
+            decision = decision._replace(scale=decision.scale * settings.clip / norm)
 
-        # 4. Adam.
-        update = Update(scale, rate, settings.weight_decay, BETA1, settings.beta2, updates + 1)
-        squares = self._by_ranges("update", self.current, tuple(update))
+        # 4. Adam, unless the bet has done it.
+        if self.clipped or not bets:
+            squares = self._by_ranges("update", self.current, tuple(decision), not bets)
         return Outcome(loss, norm, updated=all(map(math.isfinite, squares)))
+
+    def _decision(self, rate: float, number: int, scale: float) -> Decision:
+        settings = self.settings
+        embeddings = embedding_count(self.tasks.shape), rate * settings.embedding_rate
+        return Decision(scale, rate, settings.weight_decay, BETA1, settings.beta2, number, *embeddings)
 
     def validate(self, outcome: Outcome | None = None) -> float:
         """The held-out loss of the weights: as they are, or as committing `outcome` would leave them."""

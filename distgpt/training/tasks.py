@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from distgpt.engine.engines import Engine, allocate, empty_batch
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan
-from distgpt.model.adam import Update, adam, merge
+from distgpt.model.adam import BLOCK, Decision, merge, merge_and_update
 from distgpt.model.batch import draw_starts, load_windows
 from distgpt.model.gpt import Gradient, Model, backward, score
-from distgpt.model.matrix import row
-from distgpt.model.parameters import Shape, embedding_count, parameter_count
+from distgpt.model.matrix import matrix, row
+from distgpt.model.parameters import Shape, parameter_count
 from distgpt.model.workspace import Plan, Workspace, workspace_size
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 from distgpt.training.shared import Buffers, SharedBytes
 
-PIECE_ROWS = 1024  # A shard goes through the model in pieces, so a large batch costs time, not memory.
-LONGEST_KEPT_MAPS = 256  # Beyond this context, recomputing probabilities is as fast as fetching them.
+PIECE_ROWS = 512  # A shard goes through the model in pieces, so a large batch costs time, not memory.
+MOST_KEPT_MAPS = 32 << 20  # Beyond so many attention probabilities, backward computes them again.
 PROCESS_BYTES = 60 << 20
 
 Sampler = Callable[[int, int, int], int]
@@ -47,7 +48,8 @@ def piece_windows(settings: Settings) -> int:
 
 def training_plan(settings: Settings) -> Plan:
     rows = -(-piece_windows(settings) * settings.context // 16) * 16  # Every matrix starts on a cache line.
-    return Plan(rows, keeps_layers=True, keeps_maps=settings.context <= LONGEST_KEPT_MAPS)
+    maps = settings.layers * settings.heads * rows * settings.context
+    return Plan(rows, keeps_layers=True, keeps_maps=maps <= MOST_KEPT_MAPS)
 
 
 def memory_needed(settings: Settings, shape: Shape) -> int:
@@ -68,6 +70,7 @@ class Tasks:
         self.validation = open_text(job.corpus.validation, job.corpus.vocabulary)
         self.piece = piece_windows(job.settings)
         self.starts = allocate(self.piece, "q")
+        self.spare = allocate(BLOCK)
         self.batch = empty_batch(self.piece * self.shape.context)
 
     @cached_property
@@ -90,9 +93,12 @@ class Tasks:
             rows = engine[load_windows](
                 self.batch, self.train, self.starts, count, settings.context, settings.seed, step, first
             )
-            batch = self.batch._replace(rows=rows)
-            loss += engine[score](model, batch, self.work)
-            engine[backward](Gradient(row(self.buffers.slots, shard), first > start), model, batch, self.work)
+            if rows != self.batch.rows:
+                self.batch = self.batch._replace(rows=rows)
+            loss += engine[score](model, self.batch, self.work)
+            engine[backward](
+                Gradient(row(self.buffers.slots, shard), first > start), model, self.batch, self.work
+            )
             tokens += rows
         return loss, tokens
 
@@ -107,15 +113,13 @@ class Tasks:
     def merge(self, start: int, stop: int) -> None:
         self.engine[merge](self.buffers.total, self.buffers.norms, self.buffers.slots, start, stop)
 
-    def update(self, state: int, decision: tuple[float, ...], start: int, stop: int) -> float:
-        """Overwrite a range of the other state. Returns the new weights' sum of squares."""
-        new, old = self.buffers.states[1 - state], self.buffers.states[state]
-        matrices = Update(*decision)  # type: ignore[arg-type]
-        embeddings = matrices._replace(rate=matrices.rate * self.settings.embedding_rate, decay=0.0)
-        border = min(max(start, embedding_count(self.shape)), stop)
-        parts = (embeddings, start, border), (matrices, border, stop)
-        return sum(
-            self.engine[adam](new, old, self.buffers.total, *part) for part in parts if part[1] < part[2]
+    def update(self, state: int, decision: tuple[Any, ...], merged: bool, start: int, stop: int) -> float:
+        """Overwrite a range of the other state, from the slots or, if they are `merged`, from their total."""
+        buffers = self.buffers
+        new, old = buffers.states[1 - state], buffers.states[state]
+        slots = matrix(buffers.total, 1, buffers.slots.cols) if merged else buffers.slots
+        return self.engine[merge_and_update](
+            new, buffers.norms, old, slots, Decision(*decision), self.spare, start, stop
         )
 
     def score(self, state: int, start: int, stop: int) -> tuple[float, int]:

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import select
 import threading
+import time
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,6 +14,7 @@ from distgpt.training.shared import SharedBytes
 from distgpt.training.signals import leave_to_server
 from distgpt.training.tasks import Tasks
 
+AWAKE_SECONDS = 0.003
 ONE_THREAD = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -26,14 +29,24 @@ def work(pipe: "Connection[Any, Any]", job: SharedBytes, memory: SharedBytes) ->
         with tasks.engine.one_thread():
             result = None
             while True:
-                pipe.send((True, result))
-                name, *arguments = pipe.recv()
+                pipe.send_bytes(pickle.dumps((True, result)))
+                _stay_awake(pipe)
+                name, *arguments = pickle.loads(pipe.recv_bytes())
                 result = getattr(tasks, name)(*arguments)
     except Exception as error:
         try:
             pipe.send((False, f"{type(error).__name__}: {error}"[:500]))
         finally:  # Also if the server has gone, which is then what the error was about.
             os._exit(1)
+
+
+def _stay_awake(pipe: "Connection[Any, Any]") -> None:
+    """The next task is usually moments away, and waking a sleeping CPU takes longer than a small step."""
+    if hasattr(select, "poll") and hasattr(os, "sched_yield"):
+        poll, until = select.poll(), time.perf_counter() + AWAKE_SECONDS
+        poll.register(pipe.fileno(), select.POLLIN)
+        while not poll.poll(0) and time.perf_counter() < until:
+            os.sched_yield()  # Anyone with real work goes first.
 
 
 def _follow_parent() -> None:
