@@ -5,6 +5,7 @@ import pytest
 from distgpt.model.parameters import named_matrices
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # Its threads would spin against the workers.
 
 
 def rmsnorm(x):
