@@ -9,13 +9,12 @@ from starting Python to its exit, so it includes the model's own evaluation.
 import argparse
 import itertools
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-LAUNCH = [sys.executable, str(Path(__file__).resolve().parent.parent / "launch.py")]
+from harness import machine, output_of, start_distgpt
+
 TEXT_BYTES = 100_000_000
 LONG = "--layers 1 --heads 2 --width 16 --context 32 --batch 1 --workers 1 --steps 100000 --log-every 1"
 
@@ -34,9 +33,7 @@ def write_text(path: Path) -> None:
 
 def seconds_of(*words: object) -> float:
     start = time.perf_counter()
-    done = subprocess.run([*LAUNCH, *map(str, words)], capture_output=True, encoding="utf-8")
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
+    output_of(start_distgpt(*words))
     return time.perf_counter() - start
 
 
@@ -72,6 +69,7 @@ def main() -> None:
         "large": ["--data", text, *LONG.split()],
         "large-lines": ["--data", text, "--lines", "--steps", 100],
     }
+    print(machine())
     for name, options in runs.items():
         seconds_of("--run", arguments.folder / name, "--resume", *options)
         if not arguments.prepare:

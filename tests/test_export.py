@@ -137,7 +137,7 @@ def test_ollama_writes_our_greedy_text_and_a_plain_run_stops(name, ollama, reque
     (port, client), run = ollama, request.getfixturevalue(name)
     _, modelfile = api.load(run).export("gguf", tmp_path / "a model.gguf")
     with modelfile.open("a") as file:
-        file.write("PARAMETER seed 1\nPARAMETER num_thread 1\n")  # Repeatable, and quick on a busy machine.
+        file.write("PARAMETER seed 1\n")
     client("create", name, "-f", modelfile)
     options = {"temperature": 0, "num_predict": LENGTH}
     answer = ask(port, "/api/generate", model=name, prompt=PROMPT, stream=False, options=options)

@@ -109,6 +109,7 @@ def modelfile(description: Description, name: str) -> str:
         "num_ctx": description.shape.context,
         "num_keep": 0,  # When the context is full, Ollama slides it.
         "num_predict": MOST_WRITTEN,
+        "num_thread": 1,  # With models this small, more threads mostly wait for each other.
     }
     lines = [f'FROM "./{name}"', 'TEMPLATE "{{ .Prompt }}"']
     return "\n".join([*lines, *(f"PARAMETER {key} {value}" for key, value in parameters.items()), ""])
