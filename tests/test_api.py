@@ -54,21 +54,33 @@ def test_a_script_needs_no_main_guard(sentences, tmp_path):
     assert (done.stdout, done.stderr) == ("top\n5 1\n", "")
 
 
-def test_a_jupyter_kernel_trains(sentences, tmp_path):
+def test_a_jupyter_kernel_trains_and_its_interrupt_saves(sentences, tmp_path):
     pytest.importorskip("ipykernel")
     from jupyter_client.manager import start_new_kernel
 
     manager, client = start_new_kernel(env=os.environ | WITH_OUR_CODE, cwd=tmp_path)
-    messages = []
+    messages, interrupts = [], []
+
+    def interrupt_once(message):
+        if message["msg_type"] == "stream" and not interrupts:
+            interrupts.append(manager.interrupt_kernel())
+
     try:
         reply = client.execute_interactive(
             script_for(sentences, tmp_path), timeout=120, allow_stdin=False, output_hook=messages.append
+        )
+        interrupted = client.execute_interactive(
+            "distgpt.train(resume=run, steps=10**7, sampler=sampler, log_every=10, callback=print)",
+            timeout=120,
+            output_hook=interrupt_once,
         )
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert reply["content"]["status"] == "ok", reply["content"]
     assert "".join(message["content"].get("text", "") for message in messages) == "top\n5 1\n"
+    assert interrupted["content"]["ename"] == "StoppedError"
+    assert api.load(tmp_path / "run", checkpoint="last").checkpoint.description.progress.step >= 10
 
 
 def test_importing_and_help_load_nothing_heavy():

@@ -37,7 +37,7 @@ def test_a_long_prompt_is_cut_as_sampling_cuts_it(stream_run):
 
 def test_the_terminal_gets_every_head_within_its_width(lines_run):
     done = distgpt("attention", lines_run, "--prompt", "O gato", env=os.environ | {"COLUMNS": "45"})
-    lines = done.stdout.splitlines()[1:]
+    lines = done.stdout.splitlines()[2:]
     assert all(f"layer {layer}, head {head}" in done.stdout for layer in (0, 1) for head in (0, 1))
     assert 22 < max(map(len, lines)) <= 45
 

@@ -16,7 +16,7 @@ GAP = "   "
 LEGEND = (
     "Each row shows where that token looks: "
     + "  ".join(f"{shade} from {limit:.0%}" for shade, limit in zip(SHADES[1:], LIMITS, strict=True))
-    + ". In the labels, ^ is <BOS> and · a space."
+    + ".\nIn the labels, ^ is <BOS> and · a space."
 )
 
 

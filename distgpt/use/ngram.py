@@ -17,7 +17,7 @@ from distgpt.use.spelling import spelled
 ORDER = 5
 BLOCK = 20_000  # tokens
 # Fitting stops at either limit. The first bounds its time, and the second its memory.
-MOST_TOKENS = 4_000_000
+MOST_TOKENS = 5_000_000
 MOST_GRAMS = 500_000
 
 

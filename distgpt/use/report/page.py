@@ -15,7 +15,7 @@ from distgpt.runs.status import status_of
 from distgpt.use.arguments import silent
 from distgpt.use.history import read_entries, read_history
 from distgpt.use.ngram import comparison
-from distgpt.use.report.curves import read_curves, verdict
+from distgpt.use.report.curves import OF_PREFIXES, read_curves, verdict
 from distgpt.use.report.plots import MARKS, curves_picture, map_picture
 from distgpt.use.report.reproduce import reproduction
 from distgpt.use.trained import TrainedModel
@@ -56,7 +56,7 @@ def render(model: TrainedModel, prompt: str | None) -> str:
         settings=newest.settings,
         parameters=parameter_count(description.shape),
         duration=spell_duration(status["seconds"]),
-        verdict=verdict(curves),
+        verdict=OF_PREFIXES if newest.settings.windows == "prefix" else verdict(curves),
         best_loss=best_loss,
         best_step=best_step,
         ngram_loss=ngram_loss,

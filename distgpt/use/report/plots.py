@@ -71,22 +71,21 @@ def curves_picture(curves: Curves, ngram_loss: float | None, marks: Mapping[str,
 
 
 def draw_losses(axes: Axes, curves: Curves, ngram_loss: float | None) -> None:
-    draw(axes, curves.loss, BLUE, "training")
-    draw(axes, curves.val_loss, ORANGE, "validation")
+    drawn = draw(axes, curves.loss, BLUE, "training") + draw(axes, curves.val_loss, ORANGE, "validation")
     yardstick = [] if ngram_loss is None else [ngram_loss]
     for loss in yardstick:
         axes.axhline(loss, color=GREY, linestyle="--", linewidth=1, label=f"{ORDER}-gram")
     if len(curves.loss) > 10:  # The first steps' high losses would flatten all the rest.
-        settled = 0.04 * curves.loss[-1][0]
-        losses = [loss for step, loss in curves.loss + curves.val_loss if step >= settled] + yardstick
+        settled = 0.04 * max(step for step, _ in drawn)
+        losses = [loss for step, loss in drawn if step >= settled] + yardstick
         margin = 0.15 * (max(losses) - min(losses)) + 1e-3
         axes.set_ylim(max(0.0, min(losses) - margin / 2), max(losses) + margin)
 
 
-def draw(axes: Axes, curve: Curve, color: str, label: str | None = None) -> None:
-    """A long curve becomes the means of its stretches, within a band that keeps every spike."""
+def draw(axes: Axes, curve: Curve, color: str, label: str | None = None) -> Curve:
+    """A long curve becomes the means of its stretches, within a band that keeps every spike. Returns them."""
     if not curve:
-        return
+        return []
     stretches = np.array_split(np.array(curve), min(len(curve), MOST_POINTS))
     steps, means = np.array([stretch.mean(axis=0) for stretch in stretches]).T
     marker = "o" if len(curve) <= MOST_DOTS else ""
@@ -94,6 +93,7 @@ def draw(axes: Axes, curve: Curve, color: str, label: str | None = None) -> None
     if len(curve) > MOST_POINTS:
         lows, highs = np.array([(stretch[:, 1].min(), stretch[:, 1].max()) for stretch in stretches]).T
         axes.fill_between(steps, lows, highs, color=color, alpha=0.15, linewidth=0)
+    return list(zip(steps, means, strict=True))
 
 
 def draw_marks(axes: Axes, marks: Mapping[str, Sequence[int]]) -> None:
