@@ -1,6 +1,6 @@
 """How speed and memory change with the workers and the corpus.
 
-    python benchmarks/scaling.py [workers] [corpus] [memory] [predicted]
+python benchmarks/scaling.py [workers] [corpus] [memory] [predicted]
 """
 
 import collections
@@ -21,7 +21,9 @@ SECONDS = {"small": 3, "medium": 6}
 
 
 def workers() -> None:
-    row = table("Shape", "Two workers", "Two runs of one", "Share (target 90%)", "Eight workers", "Share (target 80%)")
+    row = table(
+        "Shape", "Two workers", "Two runs of one", "Share (target 90%)", "Eight workers", "Share (target 80%)"
+    )
     for name, seconds in SECONDS.items():
 
         def together(*counts: int, name: str = name, seconds: int = seconds) -> float:
@@ -95,16 +97,33 @@ def phases(load: Workload, shards: int, workers: int, steps: int) -> tuple[dict[
     shape = {name: getattr(load, name) for name in ("layers", "heads", "width", "context", "batch")}
     texts = {"data": text_for(load, 300_000), "val_data": text_for(load, 300, every_letter=False)}
     with mock.patch.object(Pool, "run", timed):
-        done = distgpt.train(**texts, **shape, shards=shards, workers=workers, steps=steps, clip=0, eval_every=0, run=new_folder())
-    times["step"], times["server"] = ([b[i] - a[i] for a, b in zip(marks[1:], marks[2:], strict=False)] for i in (0, 1))
-    return {name: statistics.median(values[-(steps - 2) :]) for name, values in times.items()}, parameter_count(done.description.shape)
+        done = distgpt.train(
+            **texts,
+            **shape,
+            shards=shards,
+            workers=workers,
+            steps=steps,
+            clip=0,
+            eval_every=0,
+            run=new_folder(),
+        )
+    times["step"], times["server"] = (
+        [b[i] - a[i] for a, b in zip(marks[1:], marks[2:], strict=False)] for i in (0, 1)
+    )
+    return {
+        name: statistics.median(values[-(steps - 2) :]) for name, values in times.items()
+    }, parameter_count(done.description.shape)
 
 
 def predicted() -> None:
     """One worker does all of a step's tasks here. On N cores each does an Nth, and the server the same."""
     seconds, _ = phases(SHAPES["medium"], shards=2, workers=2, steps=8)
-    print(f"\nThe server's own CPU time is {seconds['server'] / seconds['step']:.2%} of a medium step on two workers.")
-    row = table("Shape", "Cores", "Batch", "Gradient", "Update", "Server", "Predicted tokens/s", "Memory traffic")
+    print(
+        f"\nThe server's own CPU time is {seconds['server'] / seconds['step']:.2%} of a medium step on two workers."
+    )
+    row = table(
+        "Shape", "Cores", "Batch", "Gradient", "Update", "Server", "Predicted tokens/s", "Memory traffic"
+    )
     for name, steps in (("small", 12), ("medium", 3)):
         for cores in (8, 32, 64):
             load = SHAPES[name].but(batch=-(-SHAPES[name].batch // cores) * cores)
@@ -113,7 +132,14 @@ def predicted() -> None:
             parts = seconds["gradient"] / cores, seconds["update"] / cores, 2 * seconds["server"]
             traffic = 4 * parameters * (4 * cores + 6) / sum(parts)
             speed = load.batch * load.context / sum(parts)
-            row(name, cores, load.batch, *(f"{1e3 * part:.1f} ms" for part in parts), f"{speed:,.0f}", f"{traffic / 1e9:.0f} GB/s")
+            row(
+                name,
+                cores,
+                load.batch,
+                *(f"{1e3 * part:.1f} ms" for part in parts),
+                f"{speed:,.0f}",
+                f"{traffic / 1e9:.0f} GB/s",
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Everything besides training that users wait for.
 
-    python benchmarks/waits.py [start] [text] [sample] [evaluate] [python]
+python benchmarks/waits.py [start] [text] [sample] [evaluate] [python]
 """
 
 import functools
@@ -57,7 +57,11 @@ def start() -> None:
     row, cache = table("Wait", "Seconds", "Target"), {CACHE_VARIABLE: str(new_folder())}
     times = [seconds_of(lambda: output_of(start_distgpt("--help"))) for _ in range(5)]
     row("`--help`", f"{statistics.median(times):.2f}", 0.3)
-    row("First step, the very first time, 8 workers", f"{to_first_step(*SMALL.options(), '--workers', 8, **cache)[0]:.1f}", 30)
+    row(
+        "First step, the very first time, 8 workers",
+        f"{to_first_step(*SMALL.options(), '--workers', 8, **cache)[0]:.1f}",
+        30,
+    )
     for workers in (2, 8):
         times = [to_first_step(*SMALL.options(), "--workers", workers, **cache)[0] for _ in range(3)]
         row(f"First step, {workers} workers", f"{statistics.median(times):.2f}", 3)
@@ -94,15 +98,19 @@ def sample() -> None:
             return sum(map(len, write())) / (time.perf_counter() - began)
 
         def command(words: list[object] = words) -> list[str]:
-            return list(json.loads(output_of(start_distgpt("sample", small_run(), *words, "--json")))["samples"])
+            return list(
+                json.loads(output_of(start_distgpt("sample", small_run(), *words, "--json")))["samples"]
+            )
 
-        # The peer writes a large count 32 or 250 at a time, whichever suits it.
+        # The peer writes a large count in batches: small ones without a cache, large ones with.
         peers = [
             best_peer(job, SMALL.but(batch=min(count, batch), length=length), SETTINGS, 0.3)
             for job, batch in (("sample", 32), ("sample-cached", 250))
         ]
         sides = [lambda options=options: speed(lambda: model.sample(**options)), lambda: speed(command)]
-        ours, whole, plain, cached = alternate([*sides, *(lambda peer=peer: peer.speed(0.5) for peer in peers)], 3)
+        ours, whole, plain, cached = alternate(
+            [*sides, *(lambda peer=peer: peer.speed(0.5) for peer in peers)], 3
+        )
         cells = [f"{plain:,.0f}", f"{ours / plain:.1f}", f"{cached:,.0f}", f"{ours / cached:.1f}"]
         row(f"{count} of {length}", f"{ours:,.0f}", f"{whole:,.0f}", *cells)
         for peer in peers:
@@ -110,19 +118,20 @@ def sample() -> None:
 
 
 def evaluate() -> None:
-    from distgpt.use.trained import load_model
-
-    model, path = load_model(small_run(), "best", "compiled", print), text_for(SMALL, 200_000)
+    """The model's part, and the whole command, which also starts, and fits and scores an n-gram."""
+    model, path = distgpt.load(small_run()), text_for(SMALL, 300_000)
     peer = best_peer("score", SMALL.but(batch=32), SETTINGS)
-
-    def ours() -> float:
-        began = time.perf_counter()
-        return model.evaluate(path, ngram=False).chars / (time.perf_counter() - began)
-
-    speed, theirs = alternate([ours, lambda: peer.speed(1.5)], 3)
-    table("`eval`, characters/s", "Best PyTorch", "Characters/s", "Ratio")(
-        f"{speed:,.0f}", peer.setting, f"{theirs:,.0f}", f"{speed / theirs:.2f}"
-    )
+    stream = model.corpus.train
+    sides = [
+        lambda: stream.length / seconds_of(lambda: model._score(stream)),
+        lambda: (
+            stream.length / seconds_of(lambda: output_of(start_distgpt("eval", small_run(), "--data", path)))
+        ),
+        lambda: peer.speed(1.5),
+    ]
+    ours, whole, theirs = alternate(sides, 3)
+    row = table("`eval`, characters/s", "Command", "Best PyTorch", "Characters/s", "Ratio")
+    row(f"{ours:,.0f}", f"{whole:,.0f}", peer.setting, f"{theirs:,.0f}", f"{ours / theirs:.2f}")
     peer.close()
 
 

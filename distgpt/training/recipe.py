@@ -32,7 +32,14 @@ def choose_settings(typed: dict[str, Any], corpus: Corpus) -> Settings:
         preset["layers"] = 2
     preset |= {"steps": None} if typed.get("time") else {}
     values = (
-        {"workers": workers, "steps": 2000, "dropout": 0.0, "weight_decay": 0.1, "lr": 2e-3, "warmup": 100}
+        {
+            "workers": workers,
+            "steps": 2000,
+            "dropout": 0.0,
+            "weight_decay": 0.1,
+            "lr": 2e-3 * min(1, math.sqrt(128 / typed.get("width", preset["width"]))),
+            "warmup": 100,
+        }
         | preset
         | typed
     )
