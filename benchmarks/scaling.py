@@ -7,6 +7,7 @@ import collections
 import statistics
 import sys
 import time
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -107,9 +108,8 @@ def phases(load: Workload, shards: int, workers: int, steps: int) -> tuple[dict[
             eval_every=0,
             run=new_folder(),
         )
-    times["step"], times["server"] = (
-        [b[i] - a[i] for a, b in zip(marks[1:], marks[2:], strict=False)] for i in (0, 1)
-    )
+    for place, name in enumerate(("step", "server")):
+        times[name] = [after[place] - before[place] for before, after in pairwise(marks)]
     return {
         name: statistics.median(values[-(steps - 2) :]) for name, values in times.items()
     }, parameter_count(done.description.shape)
@@ -118,9 +118,7 @@ def phases(load: Workload, shards: int, workers: int, steps: int) -> tuple[dict[
 def predicted() -> None:
     """One worker does all of a step's tasks here. On N cores each does an Nth, and the server the same."""
     seconds, _ = phases(SHAPES["medium"], shards=2, workers=2, steps=8)
-    print(
-        f"\nThe server's own CPU time is {seconds['server'] / seconds['step']:.2%} of a medium step on two workers."
-    )
+    print(f"\nThe server's own CPU time: {seconds['server'] / seconds['step']:.2%} of a medium step.")
     row = table(
         "Shape", "Cores", "Batch", "Gradient", "Update", "Server", "Predicted tokens/s", "Memory traffic"
     )

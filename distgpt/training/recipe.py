@@ -8,6 +8,7 @@ from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 from distgpt.training.machine import usable_cores
 
+DEFAULTS: dict[str, Any] = {"steps": 2000, "warmup": 100, "dropout": 0.0, "weight_decay": 0.1}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"layers": 2, "heads": 4, "width": 64, "context": 64, "batch": 8},
     "small": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch": 12},
@@ -15,7 +16,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "large": {"layers": 8, "heads": 8, "width": 512, "context": 512, "batch": 16},
     "article": {
         "arch": "classic", "layers": 1, "heads": 4, "width": 32, "context": 8, "init_std": 0.02,
-        "windows": "prefix", "batch": 1, "steps": 2000, "lr": 1e-3, "lr_min": 1e-5, "warmup": 100,
+        "windows": "prefix", "batch": 1, "steps": 2000, "lr": 1e-3, "warmup": 100,
         "schedule": "cosine", "beta2": 0.95, "weight_decay": 0.0, "embedding_rate": 1.0, "dropout": 0.0,
         "log_every": 100, "eval_every": 0, "samples": 20,
     },
@@ -24,32 +25,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def choose_settings(typed: dict[str, Any], corpus: Corpus) -> Settings:
     """What the user typed wins over the preset, and that over the rules here."""
-    preset = dict(PRESETS[typed.get("preset") or "small"])
-    workers = typed.get("workers", usable_cores())
-    if typed.get("preset") != "article":
-        preset["batch"] = round_up(preset["batch"], typed.get("shards", workers))
-    if not typed.get("preset") and typed.get("lines"):
-        preset["layers"] = 2
-    preset |= {"steps": None} if typed.get("time") else {}
-    values = (
-        {
-            "workers": workers,
-            "steps": 2000,
-            "dropout": 0.0,
-            "weight_decay": 0.1,
-            "lr": 2e-3 * min(1, math.sqrt(128 / typed.get("width", preset["width"]))),
-            "warmup": 100,
-        }
-        | preset
-        | typed
-    )
+    values = {"workers": usable_cores()} | DEFAULTS | PRESETS[typed.get("preset") or "small"] | typed
+    if "time" in typed and "steps" not in typed:
+        values["steps"] = None
+    if values.get("lines") and typed.keys().isdisjoint({"preset", "layers"}):
+        values["layers"] = 2  # Short documents have little for deeper layers to find.
     if "heads" not in typed:
         values["heads"] = fitting_heads(values["width"], values["heads"])
     elif "width" not in typed:
         values["width"] = round_up(values["width"], 2 * values["heads"])
+    if "batch" not in typed and typed.get("preset") != "article":
+        values["batch"] = round_up(values["batch"], values.get("shards", values["workers"]))
+    values.setdefault("shards", min(values["workers"], values["batch"]))
+    values.setdefault("lr", 2e-3 * min(1, math.sqrt(128 / values["width"])))
     if "lr_min" not in typed:
         values["lr_min"] = values["lr"] / 100
-    values.setdefault("shards", min(workers, values["batch"]))
     return Settings(**pace(values, corpus) | values)
 
 
