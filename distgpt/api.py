@@ -25,6 +25,7 @@ class Run:
     path: Path
     description: Description  # its settings, vocabulary and progress
     trained: bool  # False if it had finished before this call
+    rank: int = 0  # of this process, in a cluster
 
     @property
     def step(self) -> int:
@@ -58,6 +59,7 @@ def train(
     `callback` gets each record of `metrics.jsonl`, and `listener` everything that the command line shows.
     `sampler(step, index, tokens)` says where each window starts. It runs in the workers, and is never stored.
     Raises InputError for what cannot be used, and StoppedError once a signal has saved and stopped the run.
+    Under mpiexec or srun every rank calls this, and only rank 0's `callback` and `listener` hear anything.
     """
     parent = None if init_from is None else as_path(init_from, "init_from")
     finished = run_training(
@@ -68,7 +70,7 @@ def train(
         listeners_for(listener or Listener(), callback, tensorboard, parent),
         sampler,
     )
-    return Run(finished.run, finished.description, finished.trained)
+    return Run(finished.run, finished.description, finished.trained, finished.rank)
 
 
 def load(

@@ -50,6 +50,10 @@ def huge_pages(size: int) -> mmap.mmap | None:
     return memory
 
 
+def allowed_cpus() -> frozenset[int] | None:
+    return frozenset(os.sched_getaffinity(0)) if available() else None
+
+
 def allowed_cores() -> int | None:
     """The physical cores behind the CPUs that this process may run on."""
     if not available():

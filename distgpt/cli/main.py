@@ -18,6 +18,7 @@ COMMANDS = {
     "export": "commands.export",
     "dataset": "commands.dataset",
     "status": "status.status",
+    "slurm": "slurm.slurm",
 }
 
 

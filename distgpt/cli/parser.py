@@ -42,6 +42,24 @@ def typed_options(arguments: argparse.Namespace, owner: Any) -> dict[str, Any]:
     return {name: value for name in options_of(owner) if (value := getattr(arguments, name)) is not None}
 
 
+def add_slurm_options(parser: Any) -> None:
+    parser.usage = "%(prog)s [OPTIONS] -- TRAIN OPTIONS"
+    for name, metavar, default, help in (
+        ("--nodes", "N", "1", "machines"),
+        ("--ntasks-per-node", "N", "1", "ranks on each"),
+        ("--cpus-per-task", "N", None, "CPUs for each rank (default: whole nodes)"),
+        ("--time-limit", "TIME", "8h", "of each turn in the queue"),
+        ("--margin", "TIME", None, "save so long before the limit (default: a sixth of it, at most 5m)"),
+        ("--partition", "NAME", None, "for sbatch"),
+        ("--account", "NAME", None, "for sbatch"),
+        ("--qos", "NAME", None, "for sbatch"),
+        ("--mem", "SIZE", None, "for sbatch"),
+        ("--mpi", "TYPE", None, "for srun: pmix for Open MPI, pmi2 for MPICH (default: the cluster's)"),
+    ):
+        shown = f"{help} (default: {default})" if default else help
+        parser.add_argument(name, metavar=metavar, default=default, help=shown)
+
+
 def parse(words: Sequence[str], program: str) -> argparse.Namespace:
     root = Parser(prog=program)
     commands = root.add_subparsers(dest="command", metavar="COMMAND")
@@ -111,10 +129,15 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
     dataset.add_argument("--seed", type=int, default=42, metavar="N", help="(default: 42)")
     dataset.add_argument("--out", type=Path, metavar="PATH", help="(default: under data/)")
 
+    add_slurm_options(command("slurm", "print an sbatch script that trains through time limits"))
+
     train.usage = "%(prog)s [OPTIONS]"
     train.formatter_class = argparse.RawDescriptionHelpFormatter
     others = "".join(f"\n  {name:10} {summary}" for name, summary in summaries.items() if name != "train")
     train.description = (
         f"{train.description}\nWithout a command, {program} trains. The others have a --help too:\n{others}"
     )
+    if words and words[0] == "slurm":  # argparse treats -- differently from one Python to the next.
+        end = words.index("--") if "--" in words else len(words)
+        return root.parse_args(words[:end], argparse.Namespace(options=list(words[end + 1 :])))
     return root.parse_args(words if words and not words[0].startswith("-") else ["train", *words])

@@ -10,6 +10,7 @@ from distgpt import api
 from distgpt.cli.display import Bar, Lines
 from distgpt.cli.output import Background, explain, tell, write
 from distgpt.cli.parser import typed_options
+from distgpt.errors import DistgptError
 from distgpt.files import shown
 from distgpt.options import command, spell_duration
 from distgpt.printable import printable
@@ -39,10 +40,11 @@ def train(arguments: argparse.Namespace) -> int:
             display.close()
     except BaseException as error:
         message, status = explain(error)
-        display.note(message)
+        if not (isinstance(error, DistgptError) and error.is_echo):
+            display.note(message)
     if not stream.finish(None if finished else BLOCKED_SECONDS):
         os._exit(status)  # A normal exit would wait for the reader, and a signal asked us to go.
-    if finished and finished.trained:
+    if finished and finished.trained and finished.rank == 0:
         conclude(finished)
     return status
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from distgpt.errors import InputError
 from distgpt.files import shown
@@ -31,13 +32,16 @@ def claim_vacant(folder: RunFolder, tell: Tell) -> Ownership:
 
 def claim_numbered(wanted: RunFolder, tell: Tell) -> Ownership:
     """The first of `wanted`, `wanted`-2, -3... that holds no run, and that no other launch has taken."""
-    numbers = itertools.count(2)
-    path = wanted.path
+    paths = numbered(wanted.path)
     while True:
         with suppress(OccupiedError):
-            if not path.is_file():
+            if not (path := next(paths)).is_file():
                 return claim_vacant(RunFolder(path), tell)
-        path = wanted.path.with_name(f"{wanted.path.name}-{next(numbers)}")
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
 
 
 def require_vacant(folder: RunFolder) -> None:

@@ -45,6 +45,8 @@ def step_line(record: Record, steps: int | None, speed: bool = True) -> str:
     ]
     if speed:
         parts.append(f"{record['tokens'] / max(record['seconds'], 1e-9):,.0f} tokens/s")
+    if "network" in record:
+        parts.append(f"network {record['network']:.0%}")
     return " | ".join(parts + ([f"val {number('val_loss'):.4f}"] if "val_loss" in record else []))
 
 

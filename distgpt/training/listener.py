@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from distgpt.cluster.ranks import Ranks
 from distgpt.engine.engines import Engine
 from distgpt.model.matrix import Floats
 from distgpt.runs.checkpoint import Description, Progress
@@ -37,19 +38,23 @@ class Listener:
 
 
 class Recorder(Listener):
-    """Passes everything on, and writes it into the run's journal, once there is one."""
+    """Passes everything on, and writes it into the run's journal, once there is one.
 
-    def __init__(self, caller: Listener) -> None:
-        self.caller = caller
+    In a cluster only the leader does so. The others have the same to say, but for what concerns them alone.
+    """
+
+    def __init__(self, caller: Listener, ranks: Ranks) -> None:
+        self.caller, self.ranks = caller if ranks.leads else Listener(), ranks
+        ranks.deliver_to(self.own)
         self._journal: Journal | None = None
         self._early: list[str] = []
         self._steps: int | None = None
         self._step = 0
 
-    def write_to(self, journal: Journal, step: int) -> None:
+    def write_to(self, journal: Journal | None, step: int) -> None:
         self._journal, self._step = journal, step
-        for text in self._early:
-            log_note(journal.folder, text)
+        for text in self._early if journal else ():
+            self.write_down(text)
 
     def note(self, text: str) -> None:
         self.write_down(text)
@@ -64,11 +69,20 @@ class Recorder(Listener):
     def fault(self, text: str) -> None:
         self.event("fault", text)
 
+    def own(self, kind: str, text: str) -> None:
+        """A `note` or a `fault` that no other rank knows of."""
+        if not self.ranks.leads:
+            self.ranks.post(kind, text)
+        elif kind == "note":
+            self.note(text)
+        else:
+            self.event(kind, text)
+
     def write_down(self, text: str) -> None:
         """For the log alone."""
         if self._journal:
             log_note(self._journal.folder, text)
-        else:
+        elif self.ranks.leads:
             self._early.append(text)
 
     def began(self, run: Running) -> None:

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. Every rank of a cluster runs it, with the same numbers and the same clock."""
 
 import math
 from dataclasses import replace
@@ -12,6 +12,7 @@ from distgpt.training.listener import Recorder
 from distgpt.training.saving import Saver
 from distgpt.training.schedule import fade_steps, is_last, learning_rate
 from distgpt.training.server import Outcome, ParameterServer
+from distgpt.training.traffic import Traffic
 
 MOST_SKIPPED = 20
 
@@ -29,37 +30,38 @@ class Trainer:
 
     def __init__(self, server: ParameterServer, saver: Saver, progress: Progress, listener: Recorder) -> None:
         self.server, self.saver, self.progress, self.listener = server, saver, progress, listener
-        self.settings, self.clock = server.settings, saver.clock
+        self.settings, self.now = server.settings, saver.now
 
     def news(self) -> dict[str, Any]:
         """For the heartbeat, which also keeps the clock going through a long save."""
-        self.clock.now()
+        self.now()
         return {"step": self.progress.step, "seconds": self.progress.seconds}
 
     def train(self) -> None:
         settings, server = self.settings, self.server
-        origin = self.clock.now() - self.progress.seconds
+        origin = self.now() - self.progress.seconds
+        traffic = Traffic(server.ranks, self.progress, settings.batch, self.listener.note)
         step_seconds = validation_seconds = 0.0
         while not self.progress.finished:
-            before, began = self.progress, self.clock.now()
+            before, began = self.progress, self.now()
             step = before.step + 1
             expected_end = began - origin + step_seconds + validation_seconds  # if this step were the last
             rate = learning_rate(settings, before, step, expected_end)
             last = is_last(settings, before, step, expected_end)
 
             outcome = server.propose(step, rate, before.updates)
-            step_seconds = self.clock.now() - began
+            step_seconds = self.now() - began
             validates = last or self._validates(step)
             val_loss = server.validate(outcome) if validates else None
             if validates:
-                validation_seconds = self.clock.now() - began - step_seconds
+                validation_seconds = self.now() - began - step_seconds
 
-            after = self._advanced(outcome, val_loss, self.clock.now() - origin, last)
+            after = self._advanced(outcome, val_loss, self.now() - origin, last)
             server.commit(outcome)
             self.progress = after
 
             if validates or step == 1 or step % settings.log_every == 0:
-                self.listener.logged(record_of(after, outcome, rate, val_loss))
+                self.listener.logged(record_of(after, outcome, rate, val_loss) | traffic.measure(after))
             self.listener.stepped(after, outcome.loss)
             if not last:
                 next_seconds = step_seconds + validation_seconds * self._validates(step + 1)

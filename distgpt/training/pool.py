@@ -103,6 +103,8 @@ class Pool:
 
     def run(self, tasks: list[Task]) -> list[Any]:
         """Each task's result, in order. A task whose worker is lost goes to another."""
+        if not tasks:  # An idle rank of a cluster must answer a signal too.
+            self.stop.check()
         waiting = deque(range(len(tasks)))
         results: dict[int, Any] = {}
         while len(results) < len(tasks):

@@ -8,10 +8,11 @@ from typing import Any
 
 from distgpt.errors import InputError
 from distgpt.files import home
-from distgpt.options import as_words, command, flag, options_of
+from distgpt.options import command, flag, options_of
 from distgpt.runs.checkpoint import Description, Progress
 from distgpt.runs.folder import RunFolder
 from distgpt.settings import Settings
+from distgpt.training.agree import with_option
 from distgpt.training.schedule import has_faded
 from distgpt.training.texts import built_in_path
 
@@ -57,8 +58,8 @@ def continued(stored: Description, typed: dict[str, Any], run: Path) -> Descript
     if names := conflicts(stored.settings, typed):
         allowed = {name: value for name, value in typed.items() if name not in names}
         lines = [
-            f"{run} was started {_with(name, getattr(stored.settings, name))}, "
-            f"and cannot go on {_with(name, typed[name])}."
+            f"{run} was started {with_option(name, getattr(stored.settings, name))}, "
+            f"and cannot go on {with_option(name, typed[name])}."
             for name in names
         ]
         cures = [
@@ -91,11 +92,6 @@ def _limit_reached(settings: Settings, progress: Progress) -> str | None:
     if settings.steps and progress.step >= settings.steps:
         return "steps"
     return "time" if progress.finished and not has_faded(progress, progress.step) else None
-
-
-def _with(name: str, value: Any) -> str:
-    words = as_words({name: value})
-    return f"with {' '.join(words)}" if words else f"without {flag(name)}"
 
 
 def extension(description: Description, run: Path) -> str:

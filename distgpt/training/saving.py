@@ -1,30 +1,55 @@
 """When to save, and what to do when saving fails."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
+from distgpt.cluster.ranks import Ranks
 from distgpt.errors import DistgptError
 from distgpt.model.adam import State
 from distgpt.runs.checkpoint import Description, Progress
 from distgpt.runs.claim import resume_command
-from distgpt.runs.folder import Tell
+from distgpt.runs.folder import RunFolder, Tell
 from distgpt.runs.journal import Journal
-from distgpt.training.clock import Clock
 
 RETRY_SECONDS = 10.0
 
 
 class Saver:
-    def __init__(self, description: Description, journal: Journal, clock: Clock, tell: Tell) -> None:
-        self.description, self.journal, self.clock, self.tell = description, journal, clock, tell
-        self.folder, self.every = journal.folder, description.settings.save_every
-        self._due = clock.now() + self.every
+    """In a cluster all ranks take part in a save, and the one that has the `journal` writes."""
+
+    def __init__(
+        self,
+        description: Description,
+        folder: RunFolder,
+        journal: Journal | None,
+        ranks: Ranks,
+        now: Callable[[], float],
+        tell: Tell,
+    ) -> None:
+        self.description, self.folder, self.journal = description, folder, journal
+        self.ranks, self.now, self.tell = ranks, now, tell
+        self.every = description.settings.save_every
+        self._due = now() + self.every
         self._unsaved_best: tuple[Progress, State] | None = None
         self._failing = False
 
     def save(self, progress: Progress, state: State) -> None:
         """Raises OSError if it cannot."""
-        self._due = self.clock.now() + self.every
-        self.journal.sync()
+        self._due = self.now() + self.every
+        self.ranks.collect(state.mean)
+        self.ranks.collect(state.square)
+        failure = None
+        try:
+            if self.journal:
+                self.journal.sync()
+                self._write(progress, state)
+        except OSError as error:
+            failure = error
+        if failure := self.ranks.share(failure)[0]:
+            raise failure
+
+    def _write(self, progress: Progress, state: State) -> None:
         if self._unsaved_best and self._unsaved_best[0].step == progress.best_step:
             self.folder.save(replace(self.description, progress=self._unsaved_best[0]), self._unsaved_best[1])
         self._unsaved_best = None
@@ -34,13 +59,13 @@ class Saver:
     def save_if_due(self, progress: Progress, state: State, next_seconds: float) -> None:
         """After a new best, or if the next step would put more than --save-every at risk."""
         is_best = progress.best_step == progress.step
-        if not is_best and (progress.skipped or self.clock.now() + next_seconds < self._due):
+        if not is_best and (progress.skipped or self.now() + next_seconds < self._due):
             return
         try:
             self.save(progress, state)
         except OSError as error:
-            self._due = self.clock.now() + min(self.every, RETRY_SECONDS)
-            if is_best:
+            self._due = self.now() + min(self.every, RETRY_SECONDS)
+            if is_best and self.journal:
                 self._unsaved_best = (
                     progress,
                     State(*(memoryview(bytearray(part)).cast("f") for part in state)),
@@ -58,8 +83,10 @@ class Saver:
 
     def save_last(self, progress: Progress, state: State, cause: str = "") -> None:
         """The run ends here, so a failure is an error. `cause` says why it ends, if that is early."""
+        if self.journal:
+            with suppress(OSError):  # Saving will then fail too, and say why.
+                self.folder.path.mkdir(parents=True, exist_ok=True)  # It may have been moved from under us.
         try:
-            self.folder.path.mkdir(parents=True, exist_ok=True)  # It may have been moved from under us.
             self.save(progress, state)
         except OSError as error:
             raise DistgptError(

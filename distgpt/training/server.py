@@ -1,11 +1,17 @@
-"""The parameter server. It owns the weights and Adam's state, and decides; workers do its arithmetic."""
+"""The parameter server. It owns the weights and Adam's state, and decides; workers do its arithmetic.
+
+In a cluster each rank is such a server. All hold all the weights, but each updates only its own range of
+them, and only there is its Adam state current. All decide alike, because they decide from shared numbers.
+"""
 
 import math
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from distgpt.cluster.ranks import Ranks
 from distgpt.inference.scoring import scoring_tasks
 from distgpt.model.adam import BLOCK, Decision, State
+from distgpt.model.matrix import row
 from distgpt.model.parameters import embedding_count, parameter_count
 from distgpt.training.machine import usable_cpus
 from distgpt.training.pool import Pool, Task
@@ -22,15 +28,21 @@ class Outcome(NamedTuple):
 
 
 class ParameterServer:
-    def __init__(self, tasks: Tasks, pool: Pool) -> None:
-        self.tasks, self.pool, self.settings = tasks, pool, tasks.settings
+    def __init__(self, tasks: Tasks, pool: Pool, ranks: Ranks) -> None:
+        self.tasks, self.pool, self.ranks, self.settings = tasks, pool, ranks, tasks.settings
         self.current = 0  # which of the two states is committed
         self.clipped = True  # whether the last step was. It changes the speed, and never the result.
         parameters = parameter_count(tasks.shape)
         self.works_alone = parameters < FEWEST_SHARED_OUT and self.settings.engine == "compiled"
-        blocks = -(-parameters // BLOCK)
-        parts = 1 if self.works_alone else min(self.settings.workers, usable_cpus(), blocks)
-        self.ranges = list(pairwise(min(parameters, blocks * i // parts * BLOCK) for i in range(parts + 1)))
+        own = ranks.place.owned(parameters)
+        self.own, self.whole = self._cut(own.start, own.stop), self._cut(0, parameters)
+        self.norms = tasks.buffers.norms[-(-own.start // BLOCK) : -(-own.stop // BLOCK)]
+
+    def _cut(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """A range of whole blocks for each worker."""
+        blocks = -(-(stop - start) // BLOCK)
+        parts = 1 if self.works_alone else max(1, min(self.settings.workers, usable_cpus(), blocks))
+        return list(pairwise(min(stop, start + blocks * i // parts * BLOCK) for i in range(parts + 1)))
 
     @property
     def state(self) -> State:
@@ -39,22 +51,20 @@ class ParameterServer:
 
     def propose(self, step: int, rate: float, updates: int) -> Outcome:
         """Compute a step into the spare state. Nothing has changed until `commit`."""
-        settings = self.settings
+        settings, ranks, state = self.settings, self.ranks, self.current
         # 1. Each shard's gradient, into its slot.
-        shards = self.pool.run([("gradient", self.current, step, shard) for shard in range(settings.shards)])
+        shards = ranks.joined(self.pool.run([("gradient", state, step, i) for i in self.tasks.shards]))
         tokens = max(1, sum(count for _, count in shards))
         loss = sum(loss for loss, _ in shards) / tokens
+        if self.tasks.buffers.inbox:
+            self._exchange()
 
         # 2. Their sum, and its norm. Most steps need no clipping, so if the last one needed none, bet on
         #    that and update in the same pass over memory. A lost bet only wrote to the spare state.
         decision = self._decision(rate, updates + 1, 1 / tokens)
         bets = not self.clipped
-        squares = (
-            self._by_ranges("update", self.current, tuple(decision), False)
-            if bets
-            else self._by_ranges("merge")
-        )
-        norm = math.sqrt(sum(self.tasks.buffers.norms)) / tokens
+        squares = self._on(self.own, *(("update", state, tuple(decision), False) if bets else ("merge",)))
+        norm = math.sqrt(sum(ranks.share(sum(self.norms)))) / tokens
 
         # 3. Decide: skip, clip, or neither.
         if not math.isfinite(loss + norm):
@@ -65,8 +75,18 @@ class ParameterServer:
 
         # 4. Adam, unless the bet has done it.
         if self.clipped or not bets:
-            squares = self._by_ranges("update", self.current, tuple(decision), not bets)
-        return Outcome(loss, norm, updated=all(map(math.isfinite, squares)))
+            squares = self._on(self.own, "update", state, tuple(decision), not bets)
+        ranks.publish(self.tasks.buffers.states[1 - state].weights)
+        return Outcome(loss, norm, updated=all(ranks.share(all(map(math.isfinite, squares)))))
+
+    def _exchange(self) -> None:
+        """Add up this rank's slots, and send each range to its owner. The inbox then stands for them."""
+        buffers = self.tasks.buffers
+        gradient = row(buffers.slots, 0) if buffers.slots.rows else None
+        if buffers.slots.rows > 1:
+            self._on(self.whole, "merge_slots")
+            gradient = buffers.total
+        self.ranks.exchange(gradient, buffers.inbox)
 
     def _decision(self, rate: float, number: int, scale: float) -> Decision:
         settings = self.settings
@@ -77,12 +97,13 @@ class ParameterServer:
         """The held-out loss of the weights: as they are, or as committing `outcome` would leave them."""
         state = self.current ^ bool(outcome and outcome.updated)
         ranges = scoring_tasks(self.tasks.engine, self.tasks.validation, self.tasks.shape)
-        scores = self.pool.run([("score", state, *piece) for piece in ranges])
+        ours = [("score", state, *ranges[i]) for i in self.ranks.place.part(len(ranges))]
+        scores = self.ranks.joined(self.pool.run(ours))
         return float(sum(loss for loss, _ in scores) / sum(count for _, count in scores))
 
     def commit(self, outcome: Outcome) -> None:
         self.current ^= outcome.updated
 
-    def _by_ranges(self, name: str, *arguments: Any) -> list[Any]:
-        tasks: list[Task] = [(name, *arguments, *part) for part in self.ranges]
+    def _on(self, ranges: list[tuple[int, int]], name: str, *arguments: Any) -> list[Any]:
+        tasks: list[Task] = [(name, *arguments, *part) for part in ranges]
         return [getattr(self.tasks, name)(*tasks[0][1:])] if self.works_alone else self.pool.run(tasks)

@@ -1,11 +1,16 @@
-"""One launch of a run: decides whether it begins, resumes or branches, and in which folder."""
+"""One launch of a run: decides whether it begins, resumes or branches, and in which folder.
+
+In a cluster the leader decides all that, and the other ranks follow.
+"""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from distgpt.cluster.join import join
+from distgpt.cluster.launcher import has_company
 from distgpt.errors import InputError
 from distgpt.files import shown
 from distgpt.model.adam import State
@@ -15,10 +20,11 @@ from distgpt.runs.claim import claim, claim_numbered, claim_vacant, require_vaca
 from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.owner import Ownership
 from distgpt.settings import Settings
+from distgpt.training.agree import require_same_launch
 from distgpt.training.listener import Listener, Recorder
 from distgpt.training.resume import continued, default_folder, extension, newest_run
 from distgpt.training.signals import StopRequest
-from distgpt.training.start import Start, new_run, require_room_to_load, resumed_run
+from distgpt.training.start import Start, followed_run, new_run, own_cores, require_room_to_load, resumed_run
 from distgpt.training.supervise import supervise
 from distgpt.training.tasks import Sampler
 
@@ -28,6 +34,7 @@ class Finished:
     run: Path
     description: Description
     trained: bool  # False if it had finished before this launch
+    rank: int = 0
 
 
 def run_training(
@@ -39,20 +46,42 @@ def run_training(
     sampler: Sampler | None = None,
 ) -> Finished:
     """Train to the end, or raise. `options` are those of `Settings` that the user gave."""
-    typed = accepted(Settings, {name: value for name, value in options.items() if value is not None})
     with ExitStack() as cleanup:
-        session = Session(typed, Recorder(listener or Listener()), sampler, cleanup)
+        stop = cleanup.enter_context(StopRequest().listening())
+        if has_company():
+            stop.defer()  # Raising at just any moment could leave the other ranks in the middle of a message.
+        ranks = join()
+        cleanup.enter_context(ranks.together())
+        typed = accepted(Settings, {name: value for name, value in options.items() if value is not None})
+        asked = {"run": run, "resume": resume, "init_from": init_from, "sampler": sampler is not None}
+        require_same_launch(ranks, typed | asked)
+        session = Session(typed, Recorder(listener or Listener(), ranks), sampler, stop, cleanup)
+        if not ranks.leads:
+            return session.follow()
         source = resume if isinstance(resume, Path) else session.find_run(run) if resume else None
         return session.begin(run, init_from) if source is None else session.resume(source, run)
 
 
 class Session:
     def __init__(
-        self, typed: dict[str, Any], recorder: Recorder, sampler: Sampler | None, cleanup: ExitStack
+        self,
+        typed: dict[str, Any],
+        recorder: Recorder,
+        sampler: Sampler | None,
+        stop: StopRequest,
+        cleanup: ExitStack,
     ) -> None:
         self.typed, self.recorder, self.sampler, self.cleanup = typed, recorder, sampler, cleanup
-        self.note = recorder.note
-        self.stop = cleanup.enter_context(StopRequest().listening())
+        self.stop, self.note, self.ranks = stop, recorder.note, recorder.ranks
+        self.fewest_workers = min(self.ranks.share(typed.get("workers") or own_cores(self.ranks)))
+
+    def follow(self) -> Finished:
+        """Each `share` here meets one of the leader's."""
+        rank, news = self.ranks.place.rank, self.ranks.share(cast(Any, None))[0]
+        if isinstance(news, Finished):
+            return replace(news, rank=rank)
+        start = followed_run(news, self.typed, self.sampler, self.recorder)
+        return replace(self._train(start, None), rank=rank)
 
     def find_run(self, run: Path | None) -> Path | None:
         found = newest_run(self.typed) if run is None else run if RunFolder(run).holds_a_run() else None
@@ -63,7 +92,7 @@ class Session:
     def begin(self, run: Path | None, init_from: Path | None) -> Finished:
         if run:
             require_vacant(RunFolder(run))
-        start = new_run(self.typed, init_from, self.sampler, self.recorder)
+        start = new_run(self.typed, init_from, self.fewest_workers, self.sampler, self.recorder)
         wanted = RunFolder(run or default_folder(self.typed))
         owner = self._hold((claim_vacant if run else claim_numbered)(wanted, self.note))
         if owner.folder.path != wanted.path and wanted.holds_a_run():
@@ -92,7 +121,7 @@ class Session:
             owner.crashed = False
             self.note(f"{shown(origin.path)} has finished, at step {stored.progress.step}.")
             self.note(f"To train it further: {extension(stored, shown(origin.path))}")
-            return Finished(origin.path, stored, trained=False)
+            return self.ranks.share(Finished(origin.path, stored, trained=False))[0]
         start = resumed_run(checkpoint, origin.path, self.typed, self.sampler, self.recorder)
         del checkpoint  # Its tensors are about to be copied into shared memory.
         return self._train(start, owner)
@@ -120,6 +149,12 @@ class Session:
     def _hold(self, owner: Ownership) -> Ownership:
         return self.cleanup.enter_context(closing(owner))
 
-    def _train(self, start: Start, owner: Ownership) -> Finished:
-        progress = supervise(start, owner, self.stop, self.recorder)
-        return Finished(owner.folder.path, replace(start.description, progress=progress), trained=True)
+    def _train(self, start: Start, owner: Ownership | None) -> Finished:
+        self.stop.check()
+        # Branching may have changed the progress since the others were told of the run.
+        path, progress = self.ranks.share(
+            (owner.folder.path if owner else Path(), start.description.progress)
+        )[0]
+        start.description = replace(start.description, progress=progress)
+        progress = supervise(start, RunFolder(path), owner, self.stop, self.recorder)
+        return Finished(path, replace(start.description, progress=progress), trained=True)

@@ -1,5 +1,6 @@
 """The memory that the server and its workers share. Tensors live here, and never cross a pipe."""
 
+import math
 import mmap
 import os
 from multiprocessing import reduction
@@ -7,6 +8,7 @@ from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 from distgpt import linux
+from distgpt.cluster.place import Place
 from distgpt.model.adam import BLOCK, State
 from distgpt.model.matrix import Matrix
 
@@ -40,18 +42,27 @@ class SharedBytes:
 
 
 class Buffers:
-    """Two states, a slot for each shard's gradient, the slots' sum, and its blocks' squared norms.
+    """Two states, a slot for each of this rank's shards, the gradients' sum, and its blocks' squared norms.
 
     An update reads one state and writes the other. So no task writes what it reads, and any can run again.
+    In a cluster there is also an inbox, for this rank's range of every rank's gradient.
     """
 
-    def __init__(self, memory: SharedBytes, parameters: int, shards: int) -> None:
+    def __init__(self, memory: SharedBytes, parameters: int, shards: int, place: Place) -> None:
         floats, step = memory.view().cast("f"), self._step(parameters)
         vectors = [floats[i * step : i * step + parameters] for i in range(7)]
         self.states = State(*vectors[:3]), State(*vectors[3:6])
         self.total = vectors[6]
-        self.slots = Matrix(floats[7 * step :], shards, parameters, step, 1)
-        self.norms = floats[(7 + shards) * step :]
+        self.slots = Matrix(floats[7 * step :], len(place.part(shards)), parameters, step, 1)
+
+        own, start = place.owned(parameters), (7 + self.slots.rows) * step
+        senders, width = self._inbox(parameters, shards, place)
+        self.inbox = [floats[start + rank * width :][: own.stop - own.start] for rank in range(senders)]
+        # The rows that add up to the whole gradient. The inbox is shifted, so that a column is a parameter.
+        self.terms = (
+            Matrix(floats[start - own.start :], senders, own.stop, width, 1) if senders else self.slots
+        )
+        self.norms = floats[start + senders * width :]
 
     @staticmethod
     def _step(parameters: int) -> int:
@@ -59,5 +70,12 @@ class Buffers:
         return -(-parameters // 1024) * 1024 + 144
 
     @classmethod
-    def size(cls, parameters: int, shards: int) -> int:
-        return 4 * ((7 + shards) * cls._step(parameters) + -(-parameters // BLOCK))
+    def _inbox(cls, parameters: int, shards: int, place: Place) -> tuple[int, int]:
+        """Its rows, one for each rank that has a shard, and the step between them."""
+        own = place.owned(parameters)
+        return min(place.ranks, shards) if place.ranks > 1 else 0, cls._step(own.stop - own.start)
+
+    @classmethod
+    def size(cls, parameters: int, shards: int, place: Place) -> int:
+        vectors = (7 + len(place.part(shards))) * cls._step(parameters)
+        return 4 * (vectors + math.prod(cls._inbox(parameters, shards, place)) + -(-parameters // BLOCK))

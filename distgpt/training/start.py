@@ -2,9 +2,12 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from distgpt.cluster.launcher import launcher
+from distgpt.cluster.ranks import Ranks
 from distgpt.engine.engines import load_engine
 from distgpt.errors import InputError
 from distgpt.model.adam import State
@@ -14,9 +17,10 @@ from distgpt.runs.checkpoint import Checkpoint, Description, Progress, read_desc
 from distgpt.runs.folder import RunFolder, Tell, find_checkpoint
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
+from distgpt.training.agree import OWN
 from distgpt.training.inherit import inherited_settings
 from distgpt.training.listener import Recorder
-from distgpt.training.machine import require_memory, usable_cores
+from distgpt.training.machine import require_memory, usable_cores, usable_cpus
 from distgpt.training.recipe import choose_settings
 from distgpt.training.resume import continued
 from distgpt.training.tasks import Job, Sampler, memory_needed
@@ -33,15 +37,29 @@ class Start:
     parent: Checkpoint | None = None  # whose weights then replace the drawn ones
 
 
+def own_cores(ranks: Ranks) -> int:
+    return max(1, usable_cores() // ranks.neighbours)
+
+
 def new_run(
-    typed: dict[str, Any], init_from: Path | None, sampler: Sampler | None, recorder: Recorder
+    typed: dict[str, Any],
+    init_from: Path | None,
+    fewest_workers: int,
+    sampler: Sampler | None,
+    recorder: Recorder,
 ) -> Start:
     parent = find_checkpoint(init_from, "best", recorder.note, ("weights",)) if init_from else None
     given = inherited_settings(parent.description, typed) if parent else typed
     given = given if "data" in typed else given | built_in_text(recorder.note)
     corpus = corpus_of(given, parent.description.vocabulary if parent else None)
     names = (*sorted(typed), *(["sampler"] if sampler else []))
-    settings = choose_settings(given, corpus)
+    settings = choose_settings({"workers": own_cores(recorder.ranks)} | given, corpus)
+    if (ranks := recorder.ranks.place.ranks) > 1 and "shards" not in given:
+        # Each rank gets equally many, so more than the smallest has workers would only keep all waiting.
+        shards = ranks * fewest_workers
+        if "batch" in given or settings.preset == "article":  # Any other batch grows to fit.
+            shards = min(shards, settings.batch)
+        settings = choose_settings(given | {"workers": settings.workers, "shards": shards}, corpus)
     description = Description(settings, names, corpus.vocabulary, corpus.fingerprint, Progress())
     return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
 
@@ -61,16 +79,41 @@ def resumed_run(
         raise InputError(
             f"{run} draws its windows with a sampler, which is never stored. Pass it again, from Python."
         )
-    settings = _settings_here(description, recorder.note)
-    if "workers" not in description.typed:  # They were chosen for another machine, perhaps.
-        settings = replace(settings, workers=min(usable_cores(), max(settings.workers, settings.shards)))
+    settings, ranks = _settings_here(description, recorder.note), recorder.ranks.place.ranks
+    settings = replace(settings, workers=_workers_here(description, recorder.ranks))
     description = replace(description, settings=settings)
     corpus = same_corpus(description, run)
-    if "workers" in typed and (most := min(settings.workers, settings.batch)) > settings.shards:
+    most = min(ranks * settings.workers, settings.batch)
+    if ("workers" in typed or ranks > 1) and most > settings.shards:
         recorder.note(
             f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
         )
     return _on_this_machine(description, corpus, checkpoint.state, sampler, recorder)
+
+
+def followed_run(
+    description: Description, typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    """The run that the leader has described. It has read the text and compiled, so the caches are ready."""
+    own = {name: typed[name] for name in OWN if name in typed}
+    own.setdefault("workers", _workers_here(description, recorder.ranks))
+    settings = replace(description.settings, **own)
+    corpus = corpus_of(vars(settings), description.vocabulary)
+    if corpus.fingerprint != description.fingerprint:
+        raise InputError(
+            f"Its text in {', '.join(settings.data + settings.val_data)} differs from rank 0's. "
+            "All ranks must read the same text."
+        )
+    job = _job(replace(description, settings=settings), corpus, sampler, recorder)
+    recorder.ranks.share(None)
+    return Start(job, description, None)
+
+
+def _workers_here(description: Description, ranks: Ranks) -> int:
+    """Unless they were typed, they were chosen for another machine, perhaps."""
+    settings = description.settings
+    wanted = max(settings.workers, len(ranks.place.part(settings.shards)))
+    return settings.workers if "workers" in description.typed else min(own_cores(ranks), wanted)
 
 
 def _settings_here(description: Description, tell: Tell) -> Settings:
@@ -98,26 +141,36 @@ def same_corpus(description: Description, run: Path) -> Corpus:
 def _on_this_machine(
     description: Description, corpus: Corpus, state: State | None, sampler: Sampler | None, recorder: Recorder
 ) -> Start:
-    settings = description.settings
     describe_files(corpus, recorder.note, recorder.write_down)
+    job = _job(description, corpus, sampler, recorder)
+    description = replace(description, settings=job.settings)
+    recorder.ranks.share(description)  # for `followed_run`
+    recorder.ranks.share(None)  # This raises if another rank has refused it.
+    for line in _summary(job):
+        recorder.note(line)
+    return Start(job, description, state)
+
+
+def _job(description: Description, corpus: Corpus, sampler: Sampler | None, recorder: Recorder) -> Job:
+    """With this machine's own engine: the ranks of a cluster may have different CPUs."""
+    settings, place, tell = description.settings, recorder.ranks.place, partial(recorder.own, "note")
+    if (started := launcher()) and (cpus := usable_cpus()) < settings.workers:
+        tell(
+            f"{settings.workers} workers are bound to {cpus} CPU{'s' * (cpus > 1)}. "
+            f"Launch with {started.more_cpus.format(cpus=settings.workers)}, or lower --workers."
+        )
     if os.name == "nt" and settings.workers > MOST_WORKERS_ON_WINDOWS:
         raise InputError(f"On Windows, --workers must be at most {MOST_WORKERS_ON_WINDOWS}.")
     require_memory(
-        memory_needed(settings, description.shape),
+        memory_needed(settings, description.shape, place),
         "Lower --width, --layers, --context, --workers or --shards.",
     )
 
-    engine = load_engine(settings.engine, recorder.note)
+    engine = load_engine(settings.engine, tell)
     precision = engine.resolve_precision(settings.precision, settings.width)
     if settings.precision not in ("auto", precision):
-        recorder.note(
-            f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}."
-        )
-    settings = replace(settings, precision=precision)
-    job = Job(settings, corpus, engine, sampler)
-    for line in _summary(job):
-        recorder.note(line)
-    return Start(job, replace(description, settings=settings), state)
+        tell(f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}.")
+    return Job(replace(settings, precision=precision), corpus, engine, sampler, place)
 
 
 def _summary(job: Job) -> list[str]:
@@ -129,12 +182,13 @@ def _summary(job: Job) -> list[str]:
         passes = f"{settings.steps * tokens / corpus.train.length:,.3g} passes over the text"
     else:
         passes = f"{1000 * tokens / corpus.train.length:,.3g} passes over the text every 1,000 steps"
+    ranks = f"ranks {job.place.ranks}, " if job.place.ranks > 1 else ""
     return [
         f"Text:    {corpus.train.length:,} tokens to train on, {corpus.validation.length:,} held out, "
         f"vocabulary {len(corpus.vocabulary):,}",
         f"Model:   {parameter_count(job.shape):,} parameters; {settings.arch}, layers {settings.layers}, "
         f"heads {settings.heads}, width {settings.width}, context {settings.context}",
         f"Plan:    {' or '.join(limits)}, batch {settings.batch}: {passes}",
-        f"Machine: workers {settings.workers}, shards {settings.shards}, "
+        f"Machine: {ranks}workers {settings.workers}, shards {settings.shards}, "
         f"{job.engine.describe(settings.precision)}",
     ]

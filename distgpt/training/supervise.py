@@ -1,13 +1,16 @@
 """Around the training loop: the first save, the workers, and the last save however the loop ends."""
 
 from contextlib import closing, suppress
+from functools import partial
 
-from distgpt.errors import DistgptError, StoppedError
+from distgpt.cluster.ranks import Ranks
+from distgpt.errors import DistgptError, RankLostError, StoppedError
 from distgpt.files import shown
 from distgpt.model.adam import State
 from distgpt.model.parameters import initialize, parameter_count
 from distgpt.runs.checkpoint import Progress
 from distgpt.runs.claim import resume_command, writing
+from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import Journal
 from distgpt.runs.owner import Ownership, TakenOverError
 from distgpt.training.clock import Clock
@@ -23,22 +26,28 @@ from distgpt.training.start import Start
 from distgpt.training.tasks import Tasks
 
 
-def supervise(start: Start, owner: Ownership, stop: StopRequest, recorder: Recorder) -> Progress:
-    """Train in the owner's folder until the run has finished and is saved, or raise."""
-    job, description, folder, clock = start.job, start.description, owner.folder, Clock()
-    size = Buffers.size(parameter_count(job.shape), job.settings.shards)
+def supervise(
+    start: Start, folder: RunFolder, owner: Ownership | None, stop: StopRequest, recorder: Recorder
+) -> Progress:
+    """Train until the run has finished and is saved, or raise. Only a cluster's leader is an `owner`."""
+    job, description, ranks, clock = start.job, start.description, recorder.ranks, Clock()
+    size = Buffers.size(parameter_count(job.shape), job.settings.shards, job.place)
     with (
         closing(SharedBytes(size)) as memory,
-        closing(Pool(job, memory, clock, stop, recorder.fault)) as pool,
+        closing(Pool(job, memory, clock, stop, partial(recorder.own, "fault"))) as pool,
     ):
-        server = ParameterServer(Tasks(job, memory), pool)
+        server = ParameterServer(Tasks(job, memory), pool, ranks)
         is_resumed, progress = start.state is not None, description.progress
-        _fill(server.state, start)
+        if ranks.leads:
+            _fill(server.state, start)
+        for vector in server.state:
+            ranks.broadcast(vector)
+        has_parent = ranks.share(start.parent is not None)[0]
 
         stop.defer()
         with writing(folder):
-            journal = Journal(owner, progress.step)
-            saver = Saver(description, journal, clock, recorder.fault)
+            journal = Journal(owner, progress.step) if owner else None
+            saver = Saver(description, folder, journal, ranks, ranks.common_time(clock.now), recorder.fault)
             saver.save(progress, server.state)
         recorder.write_to(journal, progress.step)
         recorder.note(f"Run:     {shown(folder.path)}")
@@ -46,20 +55,25 @@ def supervise(start: Start, owner: Ownership, stop: StopRequest, recorder: Recor
             recorder.event("resume", f"Resuming from step {progress.step}.")
 
         trainer = Trainer(server, saver, progress, recorder)
-        owner.crashed, owner.news = True, trainer.news
+        if owner:
+            owner.crashed, owner.news = True, trainer.news
         try:
-            with closing(pool):  # Before the last save, which may need the workers' memory and CPUs.
+            # The pool closes before the last save, which may need the workers' memory and CPUs.
+            with ranks.together(), closing(pool):
                 pool.start(job.settings.workers)
-                if start.parent:
+                if has_parent:
                     recorder.note(f"The parent's loss on this held-out text is {server.validate():.4f}.")
                 recorder.began(Running(folder, description, job.engine, lambda: server.state.weights))
+                ranks.share(None)  # The run's time begins when all are ready.
                 trainer.train()
         except Exception as error:
-            _rescue(trainer, error, recorder)
-            owner.crashed = not isinstance(error, StoppedError)
+            _rescue(trainer, error, recorder, ranks)
+            if owner:
+                owner.crashed = not isinstance(error, StoppedError)
             raise
         saver.save_last(trainer.progress, server.state)
-        owner.crashed = False
+        if owner:
+            owner.crashed = False
         return trainer.progress
 
 
@@ -76,13 +90,18 @@ def _fill(state: State, start: Start) -> None:
         start.state = None
 
 
-def _rescue(trainer: Trainer, error: Exception, recorder: Recorder) -> None:
+def _rescue(trainer: Trainer, error: Exception, recorder: Recorder, ranks: Ranks) -> None:
     """Save what `error` has cut short, and add to it how to go on."""
     cause = f"Stopped by {error.by.name}." if isinstance(error, StoppedError) else str(error)
     recorder.write_down(cause)
-    if isinstance(error, DivergedError | TakenOverError):
-        return  # These weights are of no use, or the folder is no longer ours.
-    saved = f"Step {trainer.progress.step} is saved.\nTo resume: {resume_command(trainer.saver.folder)}"
+    resume = resume_command(trainer.saver.folder)
+    if isinstance(error, RankLostError):  # A part of Adam's state has gone with it.
+        error.args = (f"{cause} To resume from the last save: {resume}",)
+        return
+    is_futile = isinstance(error, DivergedError | TakenOverError)  # Useless weights, or another's folder.
+    if set(ranks.share((is_futile, trainer.progress.step))) != {(False, trainer.progress.step)}:
+        return
+    saved = f"Step {trainer.progress.step} is saved.\nTo resume: {resume}"
     if isinstance(error, DistgptError):
         trainer.saver.save_last(trainer.progress, trainer.server.state, cause)
         error.args = (f"{cause} {saved}",)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from distgpt.cluster.place import Place
 from distgpt.engine.engines import Engine, allocate, empty_batch
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan
 from distgpt.model.adam import BLOCK, Decision, merge, merge_and_update
@@ -32,7 +33,8 @@ class Job:
     settings: Settings
     corpus: Corpus
     engine: Engine
-    sampler: Sampler | None = None
+    sampler: Sampler | None
+    place: Place
 
     @property
     def shape(self) -> Shape:
@@ -52,11 +54,12 @@ def training_plan(settings: Settings) -> Plan:
     return Plan(rows, keeps_layers=True, keeps_maps=maps <= MOST_KEPT_MAPS)
 
 
-def memory_needed(settings: Settings, shape: Shape) -> int:
+def memory_needed(settings: Settings, shape: Shape, place: Place) -> int:
     """In bytes, for the server and all its workers."""
-    training = min(settings.workers, settings.shards) * workspace_size(shape, training_plan(settings))
+    busy = min(settings.workers, len(place.part(settings.shards)))
+    training = busy * workspace_size(shape, training_plan(settings))
     scoring = settings.workers * workspace_size(shape, scoring_plan(shape))
-    shared = Buffers.size(parameter_count(shape), settings.shards)
+    shared = Buffers.size(parameter_count(shape), settings.shards, place)
     return shared + 4 * (training + scoring) + (settings.workers + 1) * PROCESS_BYTES
 
 
@@ -65,7 +68,8 @@ class Tasks:
 
     def __init__(self, job: Job, memory: SharedBytes) -> None:
         self.job, self.settings, self.shape, self.engine = job, job.settings, job.shape, job.engine
-        self.buffers = Buffers(memory, parameter_count(self.shape), job.settings.shards)
+        self.buffers = Buffers(memory, parameter_count(self.shape), job.settings.shards, job.place)
+        self.shards = job.place.part(job.settings.shards)
         self.train = open_text(job.corpus.train, job.corpus.vocabulary)
         self.validation = open_text(job.corpus.validation, job.corpus.vocabulary)
         self.piece = piece_windows(job.settings)
@@ -86,7 +90,7 @@ class Tasks:
         engine, settings = self.engine, self.settings
         model = Model(self.shape, self.buffers.states[state].weights, settings.dropout)
         start, stop = (settings.batch * i // settings.shards for i in (shard, shard + 1))
-        loss, tokens = 0.0, 0
+        slot, loss, tokens = row(self.buffers.slots, shard - self.shards.start), 0.0, 0
         for first in range(start, stop, self.piece):
             count = min(self.piece, stop - first)
             self._place_windows(step, first, count)
@@ -96,9 +100,7 @@ class Tasks:
             if rows != self.batch.rows:
                 self.batch = self.batch._replace(rows=rows)
             loss += engine[score](model, self.batch, self.work)
-            engine[backward](
-                Gradient(row(self.buffers.slots, shard), first > start), model, self.batch, self.work
-            )
+            engine[backward](Gradient(slot, first > start), model, self.batch, self.work)
             tokens += rows
         return loss, tokens
 
@@ -110,16 +112,21 @@ class Tasks:
             for i in range(count):
                 self.starts[i] = self.job.sampler(step, first + i, self.train.length) % self.train.length
 
-    def merge(self, start: int, stop: int) -> None:
+    def merge_slots(self, start: int, stop: int) -> None:
+        """Overwrite a range of the total with this rank's part of the gradient, to be sent out."""
         self.engine[merge](self.buffers.total, self.buffers.norms, self.buffers.slots, start, stop)
 
+    def merge(self, start: int, stop: int) -> None:
+        """Overwrite a range of the total with the whole gradient."""
+        self.engine[merge](self.buffers.total, self.buffers.norms, self.buffers.terms, start, stop)
+
     def update(self, state: int, decision: tuple[Any, ...], merged: bool, start: int, stop: int) -> float:
-        """Overwrite a range of the other state, from the slots or, if they are `merged`, from their total."""
+        """Overwrite a range of the other state, from the terms or, if they are `merged`, from their total."""
         buffers = self.buffers
         new, old = buffers.states[1 - state], buffers.states[state]
-        slots = matrix(buffers.total, 1, buffers.slots.cols) if merged else buffers.slots
+        terms = matrix(buffers.total, 1, buffers.terms.cols) if merged else buffers.terms
         return self.engine[merge_and_update](
-            new, buffers.norms, old, slots, Decision(*decision), self.spare, start, stop
+            new, buffers.norms, old, terms, Decision(*decision), self.spare, start, stop
         )
 
     def score(self, state: int, start: int, stop: int) -> tuple[float, int]:

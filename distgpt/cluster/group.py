@@ -1,0 +1,157 @@
+"""Several ranks. They meet in rounds, in which each tells all the others a small value, or its failure.
+
+A rank that fails says so in the next round, whatever that round is for, and all raise there. No tensor
+moves except right after a round, so nobody is ever left waiting for a rank that has failed.
+"""
+
+import contextlib
+import pickle
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from distgpt import linux
+from distgpt.cluster.link import Link
+from distgpt.cluster.place import Place
+from distgpt.cluster.ranks import Ranks
+from distgpt.errors import DistgptError, InputError, RankLostError, StoppedError
+from distgpt.model.matrix import Floats
+
+T = TypeVar("T")
+
+
+class Message(NamedTuple):
+    value: Any
+    failure: DistgptError | None
+    notes: list[tuple[str, str]]
+    now: float
+    waited: float  # for MPI, since the sender's last message
+
+
+class Group(Ranks):
+    def __init__(self, link: Link) -> None:
+        self.link, self.place = link, Place(link.rank, link.size)
+        self._failed = False  # whether all know of a failure
+        self._notes: list[tuple[str, str]] = []
+        self._receive: Callable[[str, str], None] = lambda kind, text: None
+        self._own_time: Callable[[], float] = float
+        self._leaders_time = self._waited = 0.0
+        seats = self.share((socket.gethostname(), linux.allowed_cpus()))
+        self.neighbours = seats.count(seats[link.rank])
+        link.hosts = [host for host, _ in seats]
+
+    def name(self, rank: int) -> str:
+        return self.link.name(rank)
+
+    def share(self, value: T) -> list[T]:
+        self._deliver()
+        messages = self._round(value, None)
+        if failure := self._first_failure(messages):
+            raise failure
+        return [message.value for message in messages]
+
+    def joined(self, values: list[T]) -> list[T]:
+        return [value for some in self.share(values) for value in some]
+
+    def exchange(self, vector: Floats | None, inbox: Sequence[Floats]) -> None:
+        self._transfer({} if vector is None else self._ranges(vector), dict(enumerate(inbox)))
+
+    def publish(self, vector: Floats) -> None:
+        theirs = self._ranges(vector)
+        ours = theirs.pop(self.place.rank)
+        self._transfer(dict.fromkeys(theirs, ours), theirs)
+
+    def collect(self, vector: Floats) -> None:
+        theirs = self._ranges(vector)
+        ours = theirs.pop(self.place.rank)
+        self._transfer(*(({}, theirs) if self.leads else ({0: ours}, {})))
+
+    def broadcast(self, vector: Floats) -> None:
+        """Each gets its own range and publishes it, so the leader sends the vector twice at most."""
+        theirs = self._ranges(vector)
+        ours = theirs.pop(self.place.rank)
+        self._transfer(*((theirs, {}) if self.leads else ({}, {0: ours})))
+        self.publish(vector)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+                self.share(None)
+                self._deliver()
+            except Exception as error:
+                if not (self._failed or isinstance(error, RankLostError)):
+                    messages = self._round(None, self._portable(error))
+                    failure = self._first_failure(messages)
+                    if failure and not (self.leads and failure is messages[0].failure):
+                        raise failure from error
+                self._deliver()
+                raise
+        except DistgptError as error:
+            error.is_echo = not (self.leads or isinstance(error, RankLostError))
+            raise
+        except BaseException as error:
+            if not isinstance(error, Exception):  # A second Ctrl-C may have come in the middle of a round.
+                self.link.give_up()
+            raise
+
+    def common_time(self, now: Callable[[], float]) -> Callable[[], float]:
+        """The leader's, as of the latest round."""
+        self._own_time = now
+        self.share(None)
+
+        def leaders() -> float:
+            now()  # A clock that nobody reads takes the process for asleep.
+            return self._leaders_time
+
+        return leaders
+
+    def post(self, kind: str, text: str) -> None:
+        self._notes.append((kind, f"{self.name(self.place.rank)}: {text}"))
+
+    def deliver_to(self, receive: Callable[[str, str], None]) -> None:
+        self._receive = receive
+
+    def _deliver(self) -> None:
+        """Never between a round and its transfer, as a listener may raise."""
+        while self.leads and self._notes:
+            self._receive(*self._notes.pop(0))
+
+    def _ranges(self, vector: Floats) -> dict[int, Floats]:
+        return {place.rank: vector[place.owned(len(vector))] for place in self.place.everyone()}
+
+    def _round(self, value: Any, failure: DistgptError | None) -> list[Message]:
+        began = time.perf_counter()
+        notes = [] if self.leads else self._notes
+        ours = pickle.dumps((value, failure, notes, self._own_time(), self._waited))
+        messages = [Message(*pickle.loads(theirs)) for theirs in self.link.all_gather(ours)]
+        notes.clear()
+        if self.leads:
+            self._notes += [note for message in messages for note in message.notes]
+        self._leaders_time = messages[0].now
+        # The last rank to arrive has waited for nothing but the network.
+        self.network_seconds += min(message.waited for message in messages)
+        self._waited = time.perf_counter() - began
+        return messages
+
+    def _transfer(self, sends: dict[int, Floats], receives: dict[int, Floats]) -> None:
+        self.share(None)
+        began = time.perf_counter()
+        self.link.transfer(sends, receives)
+        self._waited += time.perf_counter() - began
+
+    def _first_failure(self, messages: list[Message]) -> DistgptError | None:
+        """The same for all. A fault comes before a mere request to stop."""
+        failures = [message.failure for message in messages if message.failure]
+        self._failed |= bool(failures)
+        return min(failures, key=lambda failure: isinstance(failure, StoppedError), default=None)
+
+    def _portable(self, error: Exception) -> DistgptError:
+        """As the other ranks will raise it: with the same exit status, and saying whose it is."""
+        if isinstance(error, StoppedError):
+            return StoppedError(error.by)
+        is_input = isinstance(error, InputError) or (isinstance(error, OSError) and error.filename)
+        cause = str(error) if isinstance(error, DistgptError) else f"{type(error).__name__}: {error}"
+        return (InputError if is_input else DistgptError)(f"{self.name(self.place.rank)}: {cause}")

@@ -1,0 +1,63 @@
+"""Finding the other ranks. One task loads no MPI, and several never become separate runs."""
+
+import contextlib
+import faulthandler
+import functools
+import os
+from collections.abc import Iterator
+
+from distgpt.cluster.group import Group
+from distgpt.cluster.launcher import Launcher, has_company, launcher
+from distgpt.cluster.link import Link
+from distgpt.cluster.ranks import Ranks
+from distgpt.errors import InputError
+from distgpt.options import duration
+
+TIMEOUT_VARIABLE = "DISTGPT_RANK_TIMEOUT"
+START_TIMEOUTS = 5  # Many interpreters that start from one filesystem may be far apart.
+
+
+def join() -> Ranks:
+    link = _link(launcher()) if has_company() else None
+    return Group(link) if link else Ranks()
+
+
+@functools.cache
+def _link(started: Launcher) -> Link | None:
+    tasks, patience = f"{started.name} started {started.tasks or 'its'} tasks", _patience()
+    with _at_most(START_TIMEOUTS * patience):
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError, OSError) as error:
+            is_missing = isinstance(error, ModuleNotFoundError)
+            cause = "mpi4py is not installed" if is_missing else "mpi4py cannot load an MPI library"
+            cure = "pip install mpi4py" if is_missing else "Load the cluster's MPI module"
+            raise InputError(
+                f"{tasks}, but {cause}, so they cannot train one model. {cure}, or start one task."
+            ) from None
+        size = MPI.COMM_WORLD.Get_size()
+        if started.tasks not in (None, size):
+            library = " ".join(MPI.Get_library_version().partition("\n")[0].partition(",")[0].split())
+            raise InputError(
+                f"{tasks}, but the MPI library ({library}) sees {size}: the two do not match. "
+                "Use that library's own mpiexec, or srun with --mpi=pmix or --mpi=pmi2."
+            )
+        return Link(MPI, patience) if size > 1 else None
+
+
+def _patience() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or "60s"
+    with contextlib.suppress(ValueError):
+        if 1 <= (seconds := duration(text)) <= 86400:
+            return seconds
+    raise InputError(f"{TIMEOUT_VARIABLE} must be a time from 1s to 1d, not {text!r:.60}.")
+
+
+@contextlib.contextmanager
+def _at_most(seconds: float) -> Iterator[None]:
+    """MPI's start waits for all ranks and holds the GIL, so no Python code could end it. This timer can."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

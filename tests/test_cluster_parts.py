@@ -1,0 +1,58 @@
+"""What needs no MPI: how work is divided, reading the launcher, and the advice on the network."""
+
+import os
+from dataclasses import replace
+
+import pytest
+from support import TINY, distgpt
+
+from distgpt.cluster.launcher import has_company, launcher
+from distgpt.cluster.place import Place
+from distgpt.cluster.ranks import Ranks
+from distgpt.model.adam import BLOCK
+from distgpt.runs.checkpoint import Progress
+from distgpt.training.traffic import Traffic
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 64])
+@pytest.mark.parametrize("parameters", [1, BLOCK, 5 * BLOCK + 1, 200 * BLOCK - 1])
+def test_each_parameter_has_one_owner_and_no_block_has_two(ranks, parameters):
+    ranges = [range(parameters)[place.owned(parameters)] for place in Place(0, ranks).everyone()]
+    assert [0, *(own.stop for own in ranges)] == [*(own.start for own in ranges), parameters]
+    assert all(own.start % BLOCK == 0 for own in ranges if own)
+    assert max(map(len, ranges)) - min(map(len, ranges)) < 2 * BLOCK
+
+
+@pytest.mark.parametrize(
+    ("variables", "name", "company"),
+    [
+        ({"SLURM_NTASKS": "8", "SLURM_ARRAY_TASK_ID": "3"}, None, False),
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0"}, "srun", False),
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "4"}, "mpiexec", True),
+        ({"SLURM_STEP_NUM_TASKS": "4", "PMI_SIZE": "4", "PMI_JOBID": "7.0"}, "srun", True),
+        ({"PMIX_RANK": "0"}, "an MPI launcher", True),
+    ],
+)
+def test_the_innermost_launcher_counts(monkeypatch, variables, name, company):
+    monkeypatch.setattr(os, "environ", variables)
+    assert (launcher() and launcher().name, has_company()) == (name, company)
+
+
+def test_several_tasks_need_mpi4py_and_one_does_not(tmp_path, sentences):
+    (tmp_path / "mpi4py.py").write_text("raise ModuleNotFoundError('mpi4py')")
+    words = ["--data", sentences, "--run", tmp_path / "run", *TINY, "--steps", 1, "--workers", 1]
+    without = os.environ | {"PYTHONPATH": str(tmp_path)}
+    errors = distgpt(*words, status=2, env=without | {"SLURM_STEP_NUM_TASKS": "2"}).stderr
+    assert "pip install mpi4py" in errors and not (tmp_path / "run").exists()
+    distgpt(*words, env=without | {"SLURM_STEP_NUM_TASKS": "1"})
+
+
+def test_a_larger_batch_is_suggested_once_when_the_network_dominates():
+    ranks, notes, progress = Ranks(), [], Progress()
+    ranks.place = Place(0, 2)
+    traffic = Traffic(ranks, progress, 16, notes.append)
+    for step, network, count in ((1, 0.875, 0), (100, 0.25, 0), (200, 0.75, 1), (300, 0.75, 1)):
+        ranks.network_seconds += network
+        progress = replace(progress, step=step, seconds=progress.seconds + 1)
+        assert (traffic.measure(progress), len(notes)) == ({"network": network}, count)
+    assert "75%" in notes[0] and "--batch 192," in notes[0]
