@@ -16,9 +16,12 @@ from distgpt.model.matrix import Floats
 
 ENVELOPE = 512  # Bytes that hold most messages whole, so that they need no second trip.
 LENGTH = struct.Struct("<Q")
-EAGER_SECONDS = 0.02  # A longer wait is for a slower rank, and need not keep a CPU busy.
-EAGER_TRANSFER_SECONDS = 5.0  # MPI moves bytes only while it is being asked.
-NAP_SECONDS = 0.0005
+# MPI moves bytes only while it is being asked, so we ask in bursts. Between them we nap instead of
+# yielding, which on a busy machine would give away a whole time slice.
+BURST_SECONDS = 0.0001
+TRANSFER_BURST_SECONDS = 0.002
+SHORTEST_NAP, LONGEST_NAP = 0.00002, 0.001
+NAP_SHARE = 0.01  # of the wait so far. A long wait is for a slower rank, and need not keep a CPU busy.
 LAST_WORDS_SECONDS = 10.0
 
 
@@ -51,7 +54,7 @@ class Link:
 
     def _all_gather(self, message: bytes, size: int) -> list[bytes]:
         ours, everyone = message[:size].ljust(size), bytearray(size * self.size)
-        self._complete(lambda: [self.world.Iallgather(ours, everyone)], EAGER_SECONDS)
+        self._complete(lambda: [self.world.Iallgather(ours, everyone)], BURST_SECONDS)
         return [bytes(everyone[start : start + size]) for start in range(0, len(everyone), size)]
 
     def transfer(self, sends: dict[int, Floats], receives: dict[int, Floats]) -> None:
@@ -62,31 +65,34 @@ class Link:
             incoming = [self.world.Irecv(buffer, rank) for rank, buffer in receives.items() if len(buffer)]
             return incoming + [self.world.Isend(sends[rank], rank) for rank in order if sends.get(rank)]
 
-        self._complete(start, EAGER_TRANSFER_SECONDS)
+        self._complete(start, TRANSFER_BURST_SECONDS)
 
-    def _complete(self, start: Callable[[], list[Any]], eager_seconds: float) -> None:
-        began, naps = time.perf_counter(), 0
+    def _complete(self, start: Callable[[], list[Any]], burst: float) -> None:
+        began, deserted = time.perf_counter(), 0.0
         try:
             self._check()
             with self._lock:
                 requests = start()
             self._in_flight = start, requests
-            while True:
-                with self._lock:
-                    if self.mpi.Request.Testall(requests):
-                        break
+            while not self._poll(requests, burst):
                 self._check()
-                if time.perf_counter() - began < eager_seconds:
-                    os.sched_yield() if hasattr(os, "sched_yield") else time.sleep(0)
-                    continue
-                time.sleep(NAP_SECONDS)
-                naps += bool(self._pulse.left)  # What it sent before it left may still be on its way.
-                if naps * NAP_SECONDS > min(self.patience, LAST_WORDS_SECONDS):
+                nap = min(max(SHORTEST_NAP, NAP_SHARE * (time.perf_counter() - began)), LONGEST_NAP)
+                time.sleep(nap)
+                deserted += nap * bool(self._pulse.left)  # What it sent before it left may yet arrive.
+                if deserted > min(self.patience, LAST_WORDS_SECONDS):
                     self.give_up(f"{self.name(min(self._pulse.left))} has exited.")
         except self.mpi.Exception as error:
             self._lose_contact(error)
             self._check()
         self._in_flight = None
+
+    def _poll(self, requests: list[Any], seconds: float) -> bool:
+        until = time.perf_counter() + seconds
+        with self._lock:
+            while not self.mpi.Request.Testall(requests):
+                if time.perf_counter() > until:
+                    return False
+        return True
 
     def _check(self) -> None:
         if self._loss:
