@@ -45,7 +45,7 @@ class Cluster:
         return [*(word for pair in given for word in pair), "--resume"]
 
     def launch(self, ranks, at=None, variables=None, flags=(), **changes):
-        """`ranks` is a count, or each rank's own changes. With a step `at`, returns once they wait after it."""
+        """`ranks` is a count, or each one's changes. With a step `at`, returns once they wait after it."""
         each = [{}] * ranks if isinstance(ranks, int) else ranks
         self.gate.write_text(str(at))
         self.start([[*PUPPET, *self.words(**changes | own)] for own in each], variables, flags)
@@ -274,7 +274,8 @@ print(f"rank {{run.rank}} heard {{len(heard)}} of {{run.step}} in {{run.path.nam
     assert_identical(cluster.run, calm(2).run)
 
 
-def test_the_wrong_launcher_is_refused(cluster):
-    lie = os.environ | LOOPBACK | {"SLURM_STEP_NUM_TASKS": "4"}
+@pytest.mark.parametrize("count", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_the_wrong_launcher_is_refused(cluster, count):
+    lie = os.environ | LOOPBACK | {count: "4"}
     errors = distgpt(*cluster.words(), launch=LAUNCH, status=2, env=lie).stderr
-    assert "srun started 4 tasks, but the MPI library (MPICH" in errors and not cluster.run.exists()
+    assert "started 4 tasks, but" in errors and "(MPICH" in errors and not cluster.run.exists()

@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from distgpt.cluster.group import Group
 from distgpt.cluster.launcher import Launcher, has_company, launcher
@@ -25,24 +26,39 @@ def join() -> Ranks:
 @functools.cache
 def _link(started: Launcher) -> Link | None:
     tasks, patience = f"{started.name} started {started.tasks or 'its'} tasks", _patience()
+    mpi = _load_mpi(tasks)
+    library = " ".join(mpi.Get_library_version().partition("\n")[0].partition(",")[0].split())
+    mismatch = InputError(
+        f"{tasks}, but they cannot find each other through the MPI library that mpi4py loads ({library}). "
+        "Use that library's own mpiexec, or srun with --mpi=pmix or --mpi=pmi2."
+    )
+    if started.name.startswith("Open MPI") and library.startswith("MPICH"):
+        raise mismatch  # Starting MPI would end the process, with a message for experts.
     with _at_most(START_TIMEOUTS * patience):
-        try:
-            from mpi4py import MPI
-        except (ImportError, RuntimeError, OSError) as error:
-            is_missing = isinstance(error, ModuleNotFoundError)
-            cause = "mpi4py is not installed" if is_missing else "mpi4py cannot load an MPI library"
-            cure = "pip install mpi4py" if is_missing else "Load the cluster's MPI module"
-            raise InputError(
-                f"{tasks}, but {cause}, so they cannot train one model. {cure}, or start one task."
-            ) from None
-        size = MPI.COMM_WORLD.Get_size()
+        if not mpi.Is_initialized():
+            mpi.Init_thread()
+        size = mpi.COMM_WORLD.Get_size()
         if started.tasks not in (None, size):
-            library = " ".join(MPI.Get_library_version().partition("\n")[0].partition(",")[0].split())
-            raise InputError(
-                f"{tasks}, but the MPI library ({library}) sees {size}: the two do not match. "
-                "Use that library's own mpiexec, or srun with --mpi=pmix or --mpi=pmi2."
-            )
-        return Link(MPI, patience) if size > 1 else None
+            raise mismatch
+        return Link(mpi, patience) if size > 1 else None
+
+
+def _load_mpi(tasks: str) -> Any:
+    """Without starting it yet."""
+    try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
+        from mpi4py import MPI
+    except ModuleNotFoundError:
+        cause, cure = "is not installed", "pip install mpi4py"
+    except (ImportError, RuntimeError, OSError):
+        cause, cure = "cannot load an MPI library", "Load the cluster's MPI module"
+    else:
+        return MPI
+    raise InputError(
+        f"{tasks}, but mpi4py {cause}, so they cannot train one model. {cure}, or start one task."
+    )
 
 
 def _patience() -> float:

@@ -25,7 +25,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def choose_settings(typed: dict[str, Any], corpus: Corpus) -> Settings:
     """What the user typed wins over the preset, and that over the rules here."""
-    values: dict[str, Any] = {"workers": usable_cores()} | DEFAULTS | PRESETS[typed.get("preset") or "small"] | typed
+    values: dict[str, Any] = (
+        {"workers": usable_cores()} | DEFAULTS | PRESETS[typed.get("preset") or "small"] | typed
+    )
     if "time" in typed and "steps" not in typed:
         values["steps"] = None
     if values.get("lines") and typed.keys().isdisjoint({"preset", "layers"}):
