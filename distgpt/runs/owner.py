@@ -19,7 +19,7 @@ import psutil
 
 from distgpt.errors import DistgptError, InputError
 from distgpt.runs.folder import RunFolder, Tell
-from distgpt.runs.strays import end_workers, mark_workers
+from distgpt.runs.strays import end_workers, mark_workers, stop_marking
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after which an owner on another host counts as dead
@@ -98,7 +98,6 @@ class Ownership:
             refuse_if_owned(folder)
             if owner:
                 end_workers(owner)
-        mark_workers(self._me)
         if not self._try_lock():  # Its holder is just starting, or in a container, or died in a reboot.
             self._outwait(owner, tell)
             if not self._try_lock():
@@ -108,6 +107,7 @@ class Ownership:
         except BaseException:
             self._leave()
             raise
+        mark_workers(self._me)
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self._heart.start()
 
@@ -161,6 +161,7 @@ class Ownership:
                 self._beat()
 
     def close(self) -> None:
+        stop_marking()
         self._leaving.set()
         self._heart.join()
         try:

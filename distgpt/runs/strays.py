@@ -21,6 +21,11 @@ def mark_workers(owner: dict[str, Any]) -> None:
     os.environ[MARK] = _mark_of(owner)
 
 
+def stop_marking() -> None:
+    """A Python caller gets its environment back as it was."""
+    os.environ.pop(MARK, None)
+
+
 def end_workers(dead_owner: dict[str, Any]) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
