@@ -6,8 +6,8 @@ from distgpt.model.adam import BLOCK
 
 
 class Place(NamedTuple):
-    rank: int = 0
-    ranks: int = 1
+    rank: int
+    ranks: int
 
     def everyone(self) -> list["Place"]:
         return [Place(rank, self.ranks) for rank in range(self.ranks)]
@@ -21,3 +21,6 @@ class Place(NamedTuple):
         """The parameters that this rank updates: whole blocks."""
         blocks = self.part(-(-parameters // BLOCK))
         return slice(min(parameters, blocks.start * BLOCK), min(parameters, blocks.stop * BLOCK))
+
+
+ALONE = Place(0, 1)

@@ -7,14 +7,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from distgpt.cluster.place import Place
+from distgpt.cluster.place import ALONE
 from distgpt.model.matrix import Floats
 
 T = TypeVar("T")
 
 
 class Ranks:
-    place = Place()
+    place = ALONE
     neighbours = 1  # the ranks that run on this one's CPUs, counting itself
     network_seconds = 0.0  # so far, without the waits for a slower rank
 

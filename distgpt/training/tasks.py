@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from distgpt.cluster.place import Place
+from distgpt.cluster.place import ALONE, Place
 from distgpt.engine.engines import Engine, allocate, empty_batch
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan
 from distgpt.model.adam import BLOCK, Decision, merge, merge_and_update
@@ -54,7 +54,7 @@ def training_plan(settings: Settings) -> Plan:
     return Plan(rows, keeps_layers=True, keeps_maps=maps <= MOST_KEPT_MAPS)
 
 
-def memory_needed(settings: Settings, shape: Shape, place: Place) -> int:
+def memory_needed(settings: Settings, shape: Shape, place: Place = ALONE) -> int:
     """In bytes, for the server and all its workers."""
     busy = min(settings.workers, len(place.part(settings.shards)))
     training = busy * workspace_size(shape, training_plan(settings))
