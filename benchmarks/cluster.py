@@ -1,13 +1,13 @@
 """What ranks cost on one machine, and what that predicts for many. Needs mpi4py and `mpiexec`.
 
-python benchmarks/cluster.py [--only ranks|prediction] [--rounds N] [--seconds N]
+python benchmarks/cluster.py [--only ranks|prediction] [--rounds N] [--seconds N] [--peer SETTING]
 """
 
 import argparse
 import math
 import sys
 
-from harness import LAUNCH, SHAPES, Training, Workload, alternate, best_peer, machine, table
+from harness import LAUNCH, SHAPES, Peer, Training, Workload, alternate, best_peer, machine, table
 
 from distgpt.model.parameters import Shape, parameter_count
 
@@ -22,9 +22,10 @@ def ours(load: Workload, seconds: float, ranks: int, workers: int) -> float:
     return Training(load, seconds, "--workers", workers, launch=launch, UCX_NET_DEVICES="lo").speed()
 
 
-def compare(seconds: float, rounds: int) -> None:
+def compare(seconds: float, rounds: int, setting: str | None) -> None:
     load = SHAPES["medium"]
-    peer = best_peer("train", load, [["fp32", "bf16"], ["compiled", "eager"], ["DDP"]])
+    choices = [["fp32", "bf16"], ["compiled", "eager"], ["DDP"]]
+    peer = Peer("train", load, f"{setting} DDP") if setting else best_peer("train", load, choices)
     two, one, theirs = alternate(
         [lambda: ours(load, seconds, 2, 1), lambda: ours(load, seconds, 1, 2), lambda: peer.speed(seconds)],
         rounds,
@@ -63,10 +64,11 @@ def main() -> None:
     parser.add_argument("--only", choices=("ranks", "prediction"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=7)
+    parser.add_argument("--peer", help='as in "fp32 compiled" (default: race PyTorch\'s settings)')
     arguments = parser.parse_args()
     print(machine())
     if arguments.only != "prediction":
-        compare(arguments.seconds, arguments.rounds)
+        compare(arguments.seconds, arguments.rounds, arguments.peer)
     if arguments.only != "ranks":
         print("\nPredicted efficiency:")
         predict(arguments.seconds)
