@@ -18,7 +18,8 @@ ROUNDS = 5  # of small messages in a step
 
 
 def ours(load: Workload, seconds: float, ranks: int, workers: int) -> float:
-    launch = ["mpiexec", "-n", str(ranks), *LAUNCH] if ranks > 1 else LAUNCH
+    """Each rank keeps to a core, as it would to a machine."""
+    launch = ["mpiexec", "-n", str(ranks), "--bind-to", "core", *LAUNCH] if ranks > 1 else LAUNCH
     return Training(load, seconds, "--workers", workers, launch=launch, UCX_NET_DEVICES="lo").speed()
 
 

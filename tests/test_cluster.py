@@ -203,7 +203,8 @@ def test_a_killed_worker_is_replaced_inside_its_rank(cluster, calm):
 
 @pytest.mark.parametrize(("rank", "fate"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_dead_or_silent_rank_ends_the_job_and_it_resumes(cluster, calm, rank, fate):
-    cluster.launch(2, at=15, variables={"DISTGPT_RANK_TIMEOUT": "4s"}).rank(rank).send_signal(fate)
+    impatient = {"DISTGPT_RANK_TIMEOUT": "4s"} if fate == signal.SIGSTOP else {}
+    cluster.launch(2, at=15, variables=impatient).rank(rank).send_signal(fate)
     output = cluster.end(None)
     assert fate == signal.SIGKILL or ("Rank 1 on " in output and "has not answered" in output)
     assert (status(cluster.run)["state"], status(cluster.run)["step"]) == ("crashed", 10)
@@ -212,10 +213,10 @@ def test_a_dead_or_silent_rank_ends_the_job_and_it_resumes(cluster, calm, rank, 
 
 
 def test_a_slow_rank_is_not_lost_and_a_failing_one_stops_all_saved(cluster):
-    deed = (
-        "os.environ['PMI_RANK'] == '1' and (step == 3 and once() and time.sleep(2.5) or step == 7 and 1 / 0)"
+    deed = "os.environ['PMI_RANK'] == '1' and (step == 3 and once() and time.sleep(5) or step == 7 and 1 / 0)"
+    output = cluster.launch(2, variables={"SAMPLER": deed, "DISTGPT_RANK_TIMEOUT": "4s", "STILL": "60"}).end(
+        1
     )
-    output = cluster.launch(2, variables={"SAMPLER": deed, "DISTGPT_RANK_TIMEOUT": "2s"}).end(1)
     [line] = [line for line in output.splitlines() if line.startswith("error:")]
     assert "Rank 1 on " in line and "ZeroDivisionError" in line and "Step 6 is saved" in line
 
@@ -272,6 +273,20 @@ print(f"rank {{run.rank}} heard {{len(heard)}} of {{run.step}} in {{run.path.nam
     output = cluster.start([[sys.executable, "-c", script]] * 2).end()
     assert "rank 0 heard 30 of 30 in run." in output and "rank 1 heard 0 of 30 in run." in output
     assert_identical(cluster.run, calm(2).run)
+
+
+def test_a_rank_that_exits_early_leaves_nobody_waiting(cluster):
+    script = f"""
+import distgpt
+options = dict(data={str(cluster.text)!r}, run={str(cluster.run)!r}, width=16, workers=1, resume=True)
+if distgpt.train(steps=1, **options).rank == 0:
+    try:
+        distgpt.train(steps=2, **options)
+    except distgpt.DistgptError as error:
+        print(error, flush=True)
+"""
+    output = cluster.start([[sys.executable, "-c", script]] * 2, {"DISTGPT_RANK_TIMEOUT": "4s"}).end(1)
+    assert "Rank 1 on " in output and "has exited" in output
 
 
 @pytest.mark.parametrize("count", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])

@@ -26,7 +26,7 @@ class Traffic:
         if share > DOMINANT and progress.step >= self._judged_from:
             self._judged_from = math.inf
             # A step moves the same bytes whatever its batch, so only its computing grows.
-            times = math.ceil(share / (1 - share) * (1 - MODEST) / MODEST)
+            times = round(share / (1 - share) * (1 - MODEST) / MODEST)
             self.tell(
                 f"The network takes {share:.0%} of each step. A new run with a larger batch, about "
                 f"--batch {times * self.batch}, would bring that to {MODEST:.0%}. Fewer ranks also help."
