@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import functools
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,7 +37,9 @@ def _link(started: Launcher) -> Link | None:
         raise mismatch  # Starting MPI would end the process, with a message for experts.
     with _at_most(START_TIMEOUTS * patience):
         if not mpi.Is_initialized():
-            mpi.Init_thread()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "suspicious MPI")  # The next lines settle that.
+                mpi.Init_thread()
         size = mpi.COMM_WORLD.Get_size()
         if started.tasks not in (None, size):
             raise mismatch
