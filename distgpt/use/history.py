@@ -1,7 +1,9 @@
 """What a report needs and no checkpoint keeps: how each launch began, and samples through training."""
 
+import bisect
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -24,6 +26,7 @@ MOMENTS = (0.01, 0.03, 0.1, 0.25, 0.5, 0.75)  # as shares of the run; its end is
 LENGTH = 100
 LEAST_TOKENS_BETWEEN = 50 * LENGTH  # Keeps the samples a small part of a very short run.
 MOST_SECONDS = 1.0
+MOST_OF_THE_RUN = 0.002  # The workers wait for a sample, so a short run of a large model gets short ones.
 
 
 def append_entry(folder: Path, **entry: object) -> None:
@@ -79,25 +82,29 @@ class Samples(Listener):
         )
         if is_due or progress.finished:
             self._sampled = progress
-            append_entry(self.run.folder.path, step=progress.step, kind="sample", text=self._sample())
+            whole = math.inf if progress.finished else progress.seconds / self._share(progress)
+            text = self._sample(min(MOST_SECONDS, MOST_OF_THE_RUN * whole))
+            append_entry(self.run.folder.path, step=progress.step, kind="sample", text=text)
 
     def _moments_passed(self, progress: Progress) -> int:
+        return bisect.bisect(MOMENTS, self._share(progress))
+
+    def _share(self, progress: Progress) -> float:
         settings = self.run.description.settings
         limits = (progress.step, settings.steps), (progress.seconds, settings.time)
-        share = max(spent / limit for spent, limit in limits if limit)
-        return sum(share >= moment for moment in MOMENTS)
+        return max(spent / limit for spent, limit in limits if limit)
 
-    def _sample(self) -> str:
+    def _sample(self, seconds: float) -> str:
         description, engine = self.run.description, self.run.engine
         decoder = Decoder(
             engine, Model(description.shape, self.run.weights(), 0.0), description.vocabulary, 1
         )
         keys = [mix(description.settings.seed, FOR_SAMPLES)]
         choice = Choice(Sampling.temperature, Sampling.top_k, Sampling.top_p)
-        tokens, deadline = [], time.monotonic() + MOST_SECONDS
+        tokens, deadline = [], time.monotonic() + seconds
         with engine.one_thread():
             for _, token in decoder.generate(opening_of(description, "")[1], keys, LENGTH, choice):
                 tokens.append(token)
-                if time.monotonic() > deadline:  # The workers are waiting, and so may a signal be.
+                if time.monotonic() > deadline:
                     break
         return description.vocabulary.decode(tokens)
