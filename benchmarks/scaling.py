@@ -14,9 +14,9 @@ from unittest import mock
 import psutil
 from harness import SHAPES, Peer, Training, Workload, alternate, machine, new_folder, table, text_for
 
-import distgpt
 from distgpt.model.parameters import parameter_count
 from distgpt.training.pool import Pool
+from distgpt.training.session import run_training
 
 SECONDS = {"small": 3, "medium": 6}
 
@@ -98,16 +98,9 @@ def phases(load: Workload, shards: int, workers: int, steps: int) -> tuple[dict[
     shape = {name: getattr(load, name) for name in ("layers", "heads", "width", "context", "batch")}
     texts = {"data": text_for(load, 300_000), "val_data": text_for(load, 300, every_letter=False)}
     with mock.patch.object(Pool, "run", timed):
-        done = distgpt.train(
-            **texts,
-            **shape,
-            shards=shards,
-            workers=workers,
-            steps=steps,
-            clip=0,
-            eval_every=0,
-            run=new_folder(),
-        )
+        # Not `distgpt.train`, whose seven samples for the report would fall on most of so few steps.
+        pace = {"shards": shards, "workers": workers, "steps": steps, "clip": 0, "eval_every": 0}
+        done = run_training(texts | shape | pace, new_folder())
     for place, name in enumerate(("step", "server")):
         times[name] = [after[place] - before[place] for before, after in pairwise(marks)]
     return {
