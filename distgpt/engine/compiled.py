@@ -1,6 +1,6 @@
 """The compiled engine at run time: fetch this machine's code from the cache, load it, and call it.
 
-Workers load the finished object file with llvmlite alone, which takes a tenth of Numba's time and memory.
+Workers load the finished object file with llvmlite alone, so they never pay for importing Numba.
 """
 
 import ctypes

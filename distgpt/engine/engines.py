@@ -83,10 +83,10 @@ class CompiledEngine(Engine):
         if asked == "auto":
             # Where a CPU has both, int8 has not been measured against bf16.
             asked = "fp32" if width < NARROWEST_ROUNDED else "bf16" if self.target.bf16 else "int8"
-        precision = asked if self.target.path(asked) and self.multiplies_rightly(asked) else "fp32"
         if not self.multiplies_rightly("fp32"):
             raise DistgptError(f"The {self.target.fp32} product is wrong on this CPU. Use --engine python.")
-        return precision
+        is_usable = asked != "fp32" and self.target.path(asked) and self.multiplies_rightly(asked)
+        return asked if is_usable else "fp32"
 
     def multiplies_rightly(self, precision: str) -> bool:
         """Try one product, with whole tiles and broken ones, against the plain loop."""

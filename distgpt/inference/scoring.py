@@ -7,7 +7,7 @@ from distgpt.model.batch import Text, append_text, next_cut
 from distgpt.model.gpt import Model, score
 from distgpt.model.matrix import Floats
 from distgpt.model.parameters import Shape
-from distgpt.model.workspace import Plan
+from distgpt.model.workspace import Plan, aligned_rows
 from distgpt.text.corpus import Stream
 from distgpt.text.vocabulary import Vocabulary
 
@@ -21,7 +21,7 @@ def open_text(stream: Stream, vocabulary: Vocabulary) -> Text:
 
 
 def scoring_plan(shape: Shape) -> Plan:
-    return Plan(-(-max(PIECE_ROWS, shape.context) // 16) * 16, keeps_layers=False, keeps_maps=False)
+    return Plan(aligned_rows(max(PIECE_ROWS, shape.context)), keeps_layers=False, keeps_maps=False)
 
 
 def cut_text(

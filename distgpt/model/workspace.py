@@ -46,6 +46,11 @@ class Saved(NamedTuple):
     hidden: Matrix
 
 
+def aligned_rows(rows: int) -> int:
+    """The rows to plan for, so that every matrix starts on a cache line."""
+    return (rows + 15) // 16 * 16
+
+
 def workspace_size(shape: Shape, plan: Plan) -> int:
     """The floats in `Workspace.memory`: the common part, each layer's part, and two bands of attention."""
     return layer_start(shape, plan, shape.layers if plan.keeps_layers else 1) + 2 * band_room(shape)

@@ -93,8 +93,13 @@ def log_note(folder: RunFolder, text: str) -> None:
 
 
 def log_event(folder: RunFolder, step: int, kind: str, text: str) -> None:
-    """A crash may tear a line, so readers skip those that are not JSON."""
-    with contextlib.suppress(OSError), folder.events.open("ab+") as file:
+    with contextlib.suppress(OSError):
+        append_line(folder.events, {"step": step, "kind": kind, "text": text})
+
+
+def append_line(path: Path, entry: Record) -> None:
+    """A crash may tear a line, so this begins its own, and readers skip those that are not JSON."""
+    with path.open("ab+") as file:
         file.seek(max(0, file.tell() - 1))
         mend = b"" if file.read(1) in (b"", b"\n") else b"\n"
-        file.write(mend + json.dumps({"step": step, "kind": kind, "text": text}).encode() + b"\n")
+        file.write(mend + json.dumps(entry).encode() + b"\n")

@@ -13,7 +13,7 @@ from distgpt.model.batch import draw_starts, load_windows
 from distgpt.model.gpt import Gradient, Model, backward, score
 from distgpt.model.matrix import matrix, row
 from distgpt.model.parameters import Shape, parameter_count
-from distgpt.model.workspace import Plan, Workspace, workspace_size
+from distgpt.model.workspace import Plan, Workspace, aligned_rows, workspace_size
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 from distgpt.training.shared import Buffers, SharedBytes
@@ -49,7 +49,7 @@ def piece_windows(settings: Settings) -> int:
 
 
 def training_plan(settings: Settings) -> Plan:
-    rows = -(-piece_windows(settings) * settings.context // 16) * 16  # Every matrix starts on a cache line.
+    rows = aligned_rows(piece_windows(settings) * settings.context)
     maps = settings.layers * settings.heads * rows * settings.context
     return Plan(rows, keeps_layers=True, keeps_maps=maps <= MOST_KEPT_MAPS)
 

@@ -7,7 +7,7 @@ from distgpt.model.attention import band_of, band_size, head_of
 from distgpt.model.cache import Cache
 from distgpt.model.gpt import Model, forward
 from distgpt.model.matrix import row
-from distgpt.model.workspace import Plan, maps_of, saved_of, workspace_size
+from distgpt.model.workspace import Plan, aligned_rows, maps_of, saved_of, workspace_size
 from distgpt.training.machine import require_memory
 
 BYTES_A_PROBABILITY = 32  # as a Python float in a list
@@ -29,7 +29,7 @@ class Attention:
 
 def attention_maps(engine: Engine, model: Model, tokens: list[int]) -> list[list[Map]]:
     shape, count = model.shape, len(tokens)
-    plan = Plan(-(-count // 16) * 16, keeps_layers=True, keeps_maps=True)
+    plan = Plan(aligned_rows(count), keeps_layers=True, keeps_maps=True)
     results = BYTES_A_PROBABILITY * shape.layers * shape.heads * count * count
     require_memory(4 * workspace_size(shape, plan) + results, "Use a shorter --prompt.")
     work, batch = engine.workspace(shape, plan), empty_batch(plan.rows)

@@ -14,7 +14,7 @@ from distgpt.model.choice import Choice
 from distgpt.model.gpt import Model
 from distgpt.model.noise import FOR_SAMPLES, mix
 from distgpt.runs.checkpoint import Progress
-from distgpt.runs.journal import Record
+from distgpt.runs.journal import Record, append_line
 from distgpt.settings import Sampling
 from distgpt.training.listener import Listener, Running
 from distgpt.use.trained import opening_of
@@ -30,9 +30,7 @@ MOST_OF_THE_RUN = 0.002  # The workers wait for a sample, so a short run of a la
 
 
 def append_entry(folder: Path, **entry: object) -> None:
-    """Begins its own line, in case a crash tore the one before."""
-    with (folder / HISTORY).open("a", encoding="utf-8") as file:
-        file.write("\n" + json.dumps(entry))
+    append_line(folder / HISTORY, entry)
 
 
 def read_entries(path: Path) -> Iterator[Record]:
