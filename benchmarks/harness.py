@@ -98,6 +98,21 @@ def output_of(process: "subprocess.Popen[str]") -> str:
     return out
 
 
+def trained(*words: object) -> dict[str, Any]:
+    """The status of a run with these options, once it has finished."""
+    run = new_folder()
+    output_of(start_distgpt(*words, "--samples", 0, "--run", run))
+    status: dict[str, Any] = json.loads(output_of(start_distgpt("status", run, "--json")))
+    shutil.rmtree(run)
+    return status
+
+
+def split_options(words: list[str]) -> tuple[list[str], list[str]]:
+    """A benchmark's own, and those after -- that are for distgpt."""
+    split = words.index("--") if "--" in words else len(words)
+    return words[:split], words[split + 1 :]
+
+
 class Training:
     """The real command line, training for some seconds."""
 

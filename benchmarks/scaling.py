@@ -14,9 +14,9 @@ from unittest import mock
 import psutil
 from harness import SHAPES, Peer, Training, Workload, alternate, machine, new_folder, table, text_for
 
+from distgpt.launching.session import run_training
 from distgpt.model.parameters import parameter_count
 from distgpt.training.pool import Pool
-from distgpt.training.session import run_training
 
 SECONDS = {"small": 3, "medium": 6}
 

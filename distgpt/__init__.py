@@ -1,6 +1,6 @@
 """A multiprocess data-parallel trainer for character-level GPTs on CPUs.
 
-run = distgpt.train("books/", steps=2000)
+run = distgpt.train("books/", time="10m")
 print(distgpt.load(run).sample("Era uma vez")[0])
 """
 
@@ -9,9 +9,20 @@ from typing import TYPE_CHECKING, Any
 from distgpt.errors import DistgptError, InputError, StoppedError
 
 if TYPE_CHECKING:
-    from distgpt.api import Run, TrainedModel, load, report, train
+    from distgpt.api import Forecast, Run, TrainedModel, dry_run, load, report, train
 
-__all__ = ["DistgptError", "InputError", "Run", "StoppedError", "TrainedModel", "load", "report", "train"]
+__all__ = [
+    "DistgptError",
+    "Forecast",
+    "InputError",
+    "Run",
+    "StoppedError",
+    "TrainedModel",
+    "dry_run",
+    "load",
+    "report",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

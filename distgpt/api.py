@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distgpt.launching.forecast import Forecast
+from distgpt.launching.session import plan_training, run_training
 from distgpt.runs.checkpoint import Description
 from distgpt.runs.folder import Tell
 from distgpt.runs.journal import Record
 from distgpt.training.listener import Listener
-from distgpt.training.session import run_training
 from distgpt.training.tasks import Sampler
 from distgpt.use.arguments import AnyPath, as_path, silent
 from distgpt.use.listeners import listeners_for
 from distgpt.use.trained import TrainedModel, load_model
 
-__all__ = ["Run", "TrainedModel", "load", "report", "train"]
+__all__ = ["Forecast", "Run", "TrainedModel", "dry_run", "load", "report", "train"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,16 +62,34 @@ def train(
     Raises InputError for what cannot be used, and StoppedError once a signal has saved and stopped the run.
     Under mpiexec or srun every rank calls this, and only rank 0's `callback` and `listener` hear anything.
     """
-    parent = None if init_from is None else as_path(init_from, "init_from")
-    finished = run_training(
-        options | {"data": data},
+    folder, source, parent = _places(run, resume, init_from)
+    listeners = listeners_for(listener or Listener(), callback, tensorboard, parent)
+    finished = run_training(options | {"data": data}, folder, source, parent, listeners, sampler)
+    return Run(finished.run, finished.description, finished.trained, finished.rank)
+
+
+def dry_run(
+    data: AnyPath | Sequence[AnyPath] | None = None,
+    *,
+    run: AnyPath | None = None,
+    resume: AnyPath | bool = False,
+    init_from: AnyPath | None = None,
+    sampler: Sampler | None = None,
+    listener: Listener | None = None,
+    **options: Any,
+) -> Forecast:
+    """The settings that `train` would use, and how long it would take. Trains nothing."""
+    return plan_training(options | {"data": data}, *_places(run, resume, init_from), listener, sampler)
+
+
+def _places(
+    run: AnyPath | None, resume: AnyPath | bool, init_from: AnyPath | None
+) -> tuple[Path | None, Path | bool, Path | None]:
+    return (
         None if run is None else as_path(run, "run"),
         resume if isinstance(resume, bool) else as_path(resume, "resume"),
-        parent,
-        listeners_for(listener or Listener(), callback, tensorboard, parent),
-        sampler,
+        None if init_from is None else as_path(init_from, "init_from"),
     )
-    return Run(finished.run, finished.description, finished.trained, finished.rank)
 
 
 def load(

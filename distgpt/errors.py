@@ -13,6 +13,10 @@ class InputError(DistgptError):
     """An option, a text or a checkpoint that the user supplied cannot be used."""
 
 
+class NoRoomError(InputError):
+    """The job does not fit in memory."""
+
+
 class StoppedError(DistgptError):
     """A signal ended the run early. Whatever it had trained is saved."""
 

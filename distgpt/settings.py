@@ -1,4 +1,4 @@
-"""Every setting of a run. Those without a default here are chosen in `training/recipe.py`."""
+"""Every setting of a run. Those without a default here are chosen in `recipe/`."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 from distgpt.errors import InputError
 from distgpt.model.parameters import Shape
 from distgpt.options import accept_fields, duration, option, paths
+from distgpt.text.holdout import HOLDOUTS
 
 text = partial(option, group="data")
 model = partial(option, group="model")
@@ -25,17 +26,19 @@ class Settings:
     encoding: str = text(str, "of files that have no byte order mark", "utf-8")
     clean: bool = text(bool, "straighten quotes and dashes, and tidy spaces and punctuation", False)
     holdout: str = text(
-        str,
-        "validate on blocks spread through each file, or on its tail",
-        "spread",
-        choices=("spread", "tail"),
+        str, "validate on blocks spread through each file, or on its tail", "spread", choices=HOLDOUTS
     )
     val_data: tuple[str, ...] = text(paths, "validate on these instead, and hold nothing out", ())
     windows: str = text(
-        str, "start windows anywhere, or where lines start", "random", choices=("random", "prefix")
+        str,
+        "start windows evenly over the text, at random, or where lines start",
+        "even",
+        choices=("even", "random", "prefix"),
     )
 
-    preset: str | None = model(str, "a ready shape", None, choices=PRESETS, optional=True)
+    preset: str | None = model(
+        str, "a ready shape (default: as suits the text and --time)", None, choices=PRESETS, optional=True
+    )
     arch: str = model(
         str, "rotary positions, or the article's learned ones", "rope", choices=("rope", "classic")
     )
@@ -43,6 +46,9 @@ class Settings:
     heads: int = model(int, "attention heads in each block", low=1, high=256)
     width: int = model(int, "numbers in each token's vector", low=1, high=16_384)
     context: int = model(int, "characters that the model sees at once", low=1, high=32_768)
+    first_context: int = model(
+        int, "the context at the start, from which it doubles to --context; 0: it never changes", 0
+    )
     dropout: float = model(
         float, "share of the embedding and of each block's outputs that is zeroed", high=0.95
     )
@@ -52,9 +58,13 @@ class Settings:
     seed: int = model(int, "decides the first weights, the windows and dropout", 42, high=LARGEST_SEED)
 
     batch: int = optimizer(int, "windows a step, over all workers", low=1, high=1_000_000)
-    steps: int | None = optimizer(int, "steps to train", low=1, optional=True)
+    steps: int | None = optimizer(int, "steps to train (default: as suits the text)", low=1, optional=True)
     time: float | None = optimizer(
-        duration, "time to train, such as 10m or 8h", None, low=0.01, optional=True
+        duration,
+        "time to train, such as 10m or 8h, for which a model is chosen",
+        None,
+        low=0.01,
+        optional=True,
     )
     lr: float = optimizer(float, "the highest learning rate", low=1e-30, high=1e38)
     lr_min: float = optimizer(float, "the learning rate at the end", high=1e38)
@@ -64,9 +74,12 @@ class Settings:
     )
     clip: float = optimizer(float, "the largest global norm of a gradient; 0 never clips", 1.0)
     weight_decay: float = optimizer(float, "AdamW's decay, of all matrices but the embeddings", high=1000)
+    beta1: float = optimizer(
+        float, "how slowly Adam forgets gradients; 0.8 is chosen for a small batch", 0.9, high=0.99999
+    )
     beta2: float = optimizer(float, "how slowly Adam forgets squared gradients", 0.99, high=0.99999)
     embedding_rate: float = optimizer(
-        float, "the embeddings' learning rate, as a multiple of --lr", 10.0, high=1000
+        float, "the embeddings' learning rate, as a multiple of --lr", 5.0, high=1000
     )
 
     workers: int = machine(int, "worker processes (default: the usable physical cores)", low=1, high=1024)
@@ -92,6 +105,10 @@ class Settings:
             raise InputError(
                 f"--width {self.width} over --heads {self.heads} must be even: --arch rope turns pairs."
             )
+        if self.first_context > self.context:
+            raise InputError(
+                f"--first-context {self.first_context} must not be above --context {self.context}."
+            )
         if self.lr_min > self.lr:
             raise InputError(f"--lr-min {self.lr_min:g} must not be above --lr {self.lr:g}.")
         if self.shards > self.batch:
@@ -100,6 +117,10 @@ class Settings:
             )
         if self.steps is None and self.time is None:
             raise InputError("A run needs --steps or --time.")
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch * self.context
 
     def shape(self, vocabulary: int) -> Shape:
         return Shape(self.arch == "rope", self.layers, self.heads, self.width, self.context, vocabulary)

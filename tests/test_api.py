@@ -11,10 +11,10 @@ from support import ROOT, distgpt, metrics_of
 from trained_runs import QUICK, SMALL
 
 import distgpt as api
+from distgpt.launching.session import run_training
 from distgpt.model.matrix import row
 from distgpt.model.parameters import named_matrices
 from distgpt.training.listener import Listener
-from distgpt.training.session import run_training
 from distgpt.use import history
 
 pytest_plugins = ["trained_runs"]

@@ -18,6 +18,7 @@ from distgpt.runs.checkpoint import KEY, DamagedCheckpointError, read_checkpoint
 
 # Never make these again: users hold such files. A new format gets a folder of its own.
 FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_2 = Path(__file__).parent / "format-2"
 STORED = FORMAT_1 / "run" / "step-00000020.safetensors"
 
 
@@ -46,7 +47,19 @@ def test_a_run_of_format_1_opens_samples_and_resumes(tmp_path):
     assert greedy["samples"] == ["xo as "]
     distgpt("--resume", run, "--data", FORMAT_1 / "sentences.txt")
     assert [record["step"] for record in metrics_of(run)] == [1, 10, 20, 30]
+    kept = {"windows": "random", "beta1": 0.9, "first_context": 0, "embedding_rate": 10}
+    assert kept.items() <= status(run)["settings"].items()
     assert metrics_of(run)[-1]["val_loss"] == pytest.approx(3.1421, abs=0.01)  # CPUs round differently.
+
+
+def test_a_run_of_format_2_opens_and_resumes(tmp_path):
+    run = shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
+    found = status(run)
+    assert (found["state"], found["step"], found["choice"][0][:7]) == ("stopped", 20, "Chosen:")
+    assert (found["settings"]["first_context"], found["settings"]["beta1"]) == (2, 0.8)
+    assert found["weights_sha256"] == "dec5109f2c428577b317bf388d5cff962f1953b1b9360bebc8d621cbfb9444b3"
+    distgpt("--resume", run, "--data", FORMAT_1 / "sentences.txt")
+    assert metrics_of(run)[-1]["val_loss"] == pytest.approx(3.1988, abs=0.01)
 
 
 def test_it_is_plain_safetensors():
@@ -83,8 +96,8 @@ def test_cut_short_anywhere(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _, stored: stored.update(format=2, sha256="other"), "newer distgpt"),
-        (lambda _, stored: stored.update(format=2, settings=None), "newer distgpt"),
+        (lambda _, stored: stored.update(format=3, sha256="other"), "newer distgpt"),
+        (lambda _, stored: stored.update(format=3, settings=None), "newer distgpt"),
         (lambda _, stored: stored["settings"].update(width=10**12), "--width must be"),
         (lambda _, stored: stored["settings"].update(width=16384, layers=256), "its model needs"),
         (lambda _, stored: stored["progress"].update(step=-1), "step cannot be"),

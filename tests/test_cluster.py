@@ -28,7 +28,7 @@ PUPPET = [sys.executable, ROOT / "tests" / "puppet.py"]
 LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
 RECIPE = {
     "layers": 1, "heads": 2, "width": 32, "context": 16, "batch": 7, "shards": 4, "steps": 30, "dropout": 0.1,
-    "precision": "fp32", "log-every": 1, "eval-every": 10, "samples": 0,
+    "first-context": 4, "precision": "fp32", "log-every": 1, "eval-every": 10, "samples": 0,
 }  # fmt: skip
 
 

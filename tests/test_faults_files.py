@@ -15,12 +15,12 @@ from support import as_json, distgpt, metrics_of
 
 from distgpt import linux as system
 from distgpt.errors import InputError
+from distgpt.launching.session import run_training
 from distgpt.model.adam import State
 from distgpt.runs.checkpoint import read_checkpoint
 from distgpt.runs.folder import RunFolder
 from distgpt.training.machine import free_memory, usable_cpus
 from distgpt.training.server import ParameterServer
-from distgpt.training.session import run_training
 
 
 def test_damaged_checkpoints_are_set_aside_by_name(stage, undisturbed):

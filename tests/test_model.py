@@ -2,6 +2,7 @@
 
 import ast
 import math
+import random
 import sys
 
 import pytest
@@ -21,12 +22,13 @@ from distgpt.engine.engines import allocate
 from distgpt.inference.decoding import Decoder
 from distgpt.model import attention
 from distgpt.model.choice import Choice
-from distgpt.model.gpt import Gradient, backward, score
+from distgpt.model.gpt import Gradient, Model, backward, score
 from distgpt.model.layers import dropout
 from distgpt.model.matrix import matrix, row
 from distgpt.model.parameters import Shape, initialize, named_matrices, parameter_count
 from distgpt.model.workspace import maps_of, saved_of
 from distgpt.text.vocabulary import Vocabulary
+from distgpt.use.attention import attention_maps
 
 both_architectures = pytest.mark.parametrize("rotary", [False, True], ids=["classic", "rope"])
 
@@ -108,7 +110,7 @@ def test_engines_draw_the_same_first_weights(compiled, rotary, deviation):
         for name, m in named_matrices(plain, shape).items()
     }
     assert spread["blocks.0.attention_out"] == spread["blocks.0.mlp_out"] == 0
-    assert spread["tokens"] == pytest.approx(deviation or 0.1, rel=0.1)
+    assert spread["tokens"] == pytest.approx(deviation or math.hypot(0.1, 0.1 * rotary), rel=0.1)
     assert spread["blocks.0.qkv"] == pytest.approx(deviation or (3 * 32) ** -0.5, rel=0.1)
 
 
@@ -210,3 +212,13 @@ def test_the_model_imports_only_the_standard_library():
                     [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
                 ):
                     assert name.startswith("distgpt.model") or name in sys.stdlib_module_names, (path, name)
+
+
+@pytest.mark.parametrize(("width", "heads"), [(64, 4), (160, 5)])
+def test_every_head_starts_out_looking_at_the_token_before(compiled, width, heads):
+    shape = Shape(True, 2, heads, width, 64, 50)
+    compiled[initialize](weights := allocate(parameter_count(shape)), shape, 3, 0)
+    maps = attention_maps(compiled, Model(shape, weights, 0.0), random.Random(1).choices(range(50), k=64))
+    for head in (head for layer in maps for head in layer):
+        by_distance = [sum(head[query][query - back] for query in range(20, 64)) / 44 for back in range(20)]
+        assert by_distance[1] == max(by_distance) > 0.15

@@ -13,13 +13,13 @@ from processes import undisturbed as undisturbed
 from support import distgpt, metrics_of
 
 from distgpt.errors import InputError, StoppedError
+from distgpt.launching import resume, start, texts
+from distgpt.launching.session import run_training
+from distgpt.launching.start import same_corpus
 from distgpt.runs.folder import RunFolder
 from distgpt.text.portuguese import write_corpus
-from distgpt.training import resume, start, texts
 from distgpt.training.clock import Clock
 from distgpt.training.listener import Listener
-from distgpt.training.session import run_training
-from distgpt.training.start import same_corpus
 
 SHAPE = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 4, "workers": 1, "log_every": 1}
 

@@ -13,14 +13,14 @@ from support import LAUNCH, TINY, as_json, distgpt, metrics_of, weights_of
 
 from distgpt.engine.engines import allocate, empty_batch
 from distgpt.inference.scoring import cut_text, open_text
+from distgpt.launching.session import run_training
+from distgpt.launching.texts import corpus_of
 from distgpt.model.batch import Text, append_text, draw_starts, load_windows
 from distgpt.model.parameters import initialize, parameter_count
 from distgpt.runs.folder import find_checkpoint
 from distgpt.text.corpus import TextOptions, prepare
 from distgpt.text.portuguese import write_corpus
-from distgpt.training.session import run_training
 from distgpt.training.tasks import memory_needed
-from distgpt.training.texts import corpus_of
 
 
 def windows_of(text, count, context, seed=1, step=1, prefix=False, engine=PYTHON):
@@ -44,6 +44,7 @@ def test_ten_optimizer_steps_match_pytorch(sentences, tmp_path, arch, engine, wi
     }
     options |= {"layers": 1, "heads": 2, "width": width, "context": 24, "batch": batch, "precision": "fp32"}
     options |= {"steps": 10, "warmup": 3, "lr": 0.01, "weight_decay": 0.3, "workers": 2, "log_every": 1}
+    options |= {"windows": "random", "embedding_rate": 10, "dropout": 0, "beta1": 0.7}
     free = run_training(options | {"clip": 0}, tmp_path / "free")
     clip = sorted(record["grad_norm"] for record in metrics_of(free.run))[5]
     description = run_training(options | {"clip": clip}, tmp_path / "run").description
@@ -56,7 +57,7 @@ def test_ten_optimizer_steps_match_pytorch(sentences, tmp_path, arch, engine, wi
     tables = [w for name, w in twin.weights.items() if name in ("tokens", "positions")]
     matrices = [w for name, w in twin.weights.items() if name not in ("tokens", "positions")]
     groups = [{"params": tables, "weight_decay": 0}, {"params": matrices, "weight_decay": 0.3}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-8)
+    optimizer = torch.optim.AdamW(groups, betas=(0.7, 0.99), eps=1e-8)
     text = open_text(corpus_of(vars(description.settings)).train, description.vocabulary)
     for record in records:
         windows = windows_of(text, batch, 24, 42, record["step"])

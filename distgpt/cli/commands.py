@@ -8,9 +8,9 @@ from distgpt import api
 from distgpt.cli.output import show, show_json, tell
 from distgpt.cli.parser import typed_options
 from distgpt.files import shown
+from distgpt.launching.texts import built_in_path
 from distgpt.settings import Sampling
 from distgpt.text.portuguese import write_corpus
-from distgpt.training.texts import built_in_path
 from distgpt.use.ngram import comparison
 
 

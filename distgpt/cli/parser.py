@@ -90,6 +90,11 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
     run.add_argument(
         "--init-from", type=Path, metavar="RUN", help="start from this run's weights, on other text"
     )
+    run.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the settings and the expected duration, and train nothing",
+    )
     run.add_argument("--tensorboard", action="store_true", help="also write event files for TensorBoard")
     add_options(train, Settings)
 

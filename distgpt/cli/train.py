@@ -8,34 +8,34 @@ from typing import TextIO, cast
 
 from distgpt import api
 from distgpt.cli.display import Bar, Lines
-from distgpt.cli.output import Background, explain, tell, write
+from distgpt.cli.output import Background, explain, show, tell, write
 from distgpt.cli.parser import typed_options
 from distgpt.errors import DistgptError
 from distgpt.files import shown
 from distgpt.options import command, spell_duration
 from distgpt.printable import printable
+from distgpt.recipe.pace import closing_samples
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import log_note
 from distgpt.settings import Settings
-from distgpt.training.recipe import closing_samples
 
 BLOCKED_SECONDS = 3
 
 
 def train(arguments: argparse.Namespace) -> int:
+    options = typed_options(arguments, Settings)
+    options |= {"run": arguments.run, "resume": arguments.resume, "init_from": arguments.init_from}
+    if arguments.dry_run:
+        forecast = api.dry_run(**options, listener=Lines(sys.stderr))
+        if forecast.rank == 0:
+            show(str(forecast))
+        return 0
     stream = Background(sys.stderr)
     display = (Bar if stream.isatty() else Lines)(cast(TextIO, stream))
     finished, status = None, 0
     try:
         try:
-            finished = api.train(
-                **typed_options(arguments, Settings),
-                run=arguments.run,
-                resume=arguments.resume,
-                init_from=arguments.init_from,
-                tensorboard=arguments.tensorboard,
-                listener=display,
-            )
+            finished = api.train(**options, tensorboard=arguments.tensorboard, listener=display)
         finally:
             display.close()
     except BaseException as error:
@@ -61,6 +61,8 @@ def conclude(finished: api.Run) -> None:
         f"Finished {progress.step:,} steps in {spell_duration(progress.seconds)}. "
         f"Best validation loss {loss:.4f} ({loss / math.log(2):.3f} bits), at step {progress.best_step}."
     )
+    if settings.time and progress.step == settings.steps and "steps" not in finished.description.typed:
+        tell("That was early, as more time cannot help with so little text. More text would.")
     if settings.windows == "prefix":
         tell("Validation scores whole lines, and --windows prefix has trained only on their openings.")
     elif loss > 1.1 * math.log(len(finished.description.vocabulary)):

@@ -10,6 +10,7 @@ SCRATCH_FLOATS = 192 * 1024  # for `Arithmetic.scratch`
 KERNELS: tuple[Callable[..., Any], ...] = (
     primitives.matmul,
     parameters.initialize,
+    batch.spread_starts,
     batch.draw_starts,
     batch.load_windows,
     batch.append_text,

@@ -112,13 +112,18 @@ def softmax_backward(d: Matrix, p: Matrix, scale: float) -> None:
             gradient[j] = scale * probabilities[j] * (gradient[j] - mean)
 
 
+def turn_of(pair: int, pairs: int) -> float:
+    """The angle by which one position turns a pair of a head's dimensions."""
+    return math.pow(THETA, -pair / pairs)
+
+
 def tabulate_turns(out: Matrix) -> None:
     """Row p holds the cosines, then the sines, of the angles by which position p turns each pair."""
     half = out.cols // 2
     for position in range(out.rows):
         turns = row(out, position)
         for j in range(half):
-            angle = position * math.pow(THETA, -j / half)
+            angle = position * turn_of(j, half)
             turns[j], turns[half + j] = math.cos(angle), math.sin(angle)
 
 

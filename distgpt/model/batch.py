@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from distgpt.model.matrix import Integers, Tokens
-from distgpt.model.noise import FOR_DROPOUT, FOR_STARTS, below, mix
+from distgpt.model.noise import FOR_DROPOUT, FOR_STARTS, SPAN, below, mix, uniform
 
 LONGEST_SEARCH = 4096  # for the start of a line, in tokens
+GOLDEN_STEP = 0x61C88647  # SPAN, divided in the golden ratio
 
 
 class Batch(NamedTuple):
@@ -32,6 +33,17 @@ def sequence_length(batch: Batch, first: int) -> int:
     while stop < batch.rows and batch.sequences[stop] == batch.sequences[first]:
         stop += 1
     return stop - first
+
+
+def spread_starts(starts: Integers, count: int, text: Text, seed: int, first: int) -> None:
+    """Where the run's windows `first` to `first + count` begin, if each goes into the widest gap so far.
+
+    Steps of the golden ratio round a ring do that. Every part of the text is then seen equally often,
+    where independent draws would repeat some parts and miss others.
+    """
+    for i in range(count):
+        place = (mix(seed, FOR_STARTS) + (first + i) % SPAN * GOLDEN_STEP) % SPAN
+        starts[i] = int(uniform(place) * text.length)
 
 
 def draw_starts(

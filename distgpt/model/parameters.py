@@ -7,6 +7,7 @@ A weight matrix has a row for each input and a column for each output: y = x W.
 import math
 from typing import NamedTuple
 
+from distgpt.model.attention import turn_of
 from distgpt.model.matrix import Floats, Matrix, following, matrix, row
 from distgpt.model.noise import FOR_WEIGHTS, mix, normal, uniform
 
@@ -79,11 +80,36 @@ def initialize(weights: Floats, shape: Shape, seed: int, deviation: float) -> No
     ends = ends_of(weights, shape)
     draw(ends.tokens, mix(key, 0), deviation if deviation else 0.1)
     draw(ends.positions, mix(key, 1), deviation if deviation else 0.1)
-    draw(ends.head, mix(key, 2), deviation if deviation else 0.02)
+    draw(ends.head, mix(key, 2), deviation if deviation else 0.4 / math.sqrt(shape.width))
     for layer in range(shape.layers):
         block = block_of(weights, shape, layer)
         draw(block.qkv, mix(key, 3 + 2 * layer), deviation)
         draw(block.mlp_in, mix(key, 4 + 2 * layer), deviation)
+    if shape.rotary and not deviation:
+        look_back(weights, shape)
+
+
+def look_back(weights: Floats, shape: Shape) -> None:
+    """Make every head start out attending to the token before, which it would take many steps to discover.
+
+    All embeddings get the same number added, and queries and keys read it back, as if they had a bias.
+    Rotary positions then turn the two apart by their distance. Each key gets one position's turn in
+    advance, so it matches best the query that follows it.
+    """
+    tokens, half = ends_of(weights, shape).tokens, shape.width // shape.heads // 2
+    for i in range(tokens.rows * tokens.cols):
+        tokens.data[i] += 0.1
+    for layer in range(shape.layers):
+        qkv, share = block_of(weights, shape, layer).qkv, 4 / shape.width
+        for i in range(shape.width):
+            for head in range(shape.heads):
+                query, key = row(qkv, i)[2 * half * head :], row(qkv, i)[shape.width + 2 * half * head :]
+                for j in range(
+                    (3 * half + 7) // 8
+                ):  # The other pairs turn too slowly to tell neighbours apart.
+                    query[j] += share
+                    key[j] += share * math.cos(turn_of(j, half))
+                    key[half + j] += share * math.sin(turn_of(j, half))
 
 
 def draw(out: Matrix, key: int, deviation: float) -> None:

@@ -25,7 +25,8 @@ from distgpt.model.parameters import Shape, named_matrices, parameter_count
 from distgpt.settings import Settings
 from distgpt.text.vocabulary import Vocabulary
 
-FORMAT = 1
+FORMAT = 2
+READABLE = (1, 2)  # What format 1 lacks has a default.
 KEY = "distgpt"
 LARGEST_HEADER = 16 << 20
 CHUNK = 1 << 20
@@ -68,6 +69,7 @@ class Description:
     vocabulary: Vocabulary
     fingerprint: str  # of the text
     progress: Progress
+    choice: tuple[str, ...] = ()  # lines that say which settings were chosen for the user, and why
 
     @property
     def shape(self) -> Shape:
@@ -144,14 +146,10 @@ def read_checkpoint(path: Path, keep: tuple[str, ...] = ()) -> Checkpoint:
                 digests[field].update(chunk)
     claimed, sums = stored.pop("sha256", None), [digest.hexdigest() for digest in digests.values()]
     # One flipped bit can make a format look newer. The checksum tells that from one that really is.
-    is_ours = claimed == _checksum(stored | {"format": FORMAT}, sums)
-    if stored["format"] > FORMAT and not is_ours:
+    written = [number for number in READABLE if claimed == _checksum(stored | {"format": number}, sums)]
+    if stored["format"] > FORMAT and not written:
         raise _too_new(path, stored)
-    if stored["format"] != FORMAT:
-        raise DamagedCheckpointError(
-            f"{path} is damaged: it was not written in format {stored['format']!r:.20}."
-        )
-    if not is_ours:
+    if written != [stored["format"]]:
         raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match.")
     state = State(*(buffer.cast("f") for buffer in buffers.values()))
     return Checkpoint(path, description, digests["weights"].hexdigest(), state)
@@ -187,6 +185,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
             Vocabulary(tuple(stored["vocabulary"])),
             str(stored["fingerprint"]),
             Progress(**stored["progress"]),
+            tuple(map(str, stored.get("choice", ()))),
         )
         size, expected = os.fstat(file.fileno()).st_size, 8 + length + 12 * parameter_count(description.shape)
         if size != expected:

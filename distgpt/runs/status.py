@@ -37,9 +37,10 @@ def status_of(run: Path, tell: Tell) -> dict[str, Any]:
         "best_loss": progress.best_loss,
         "best_step": progress.best_step,
         "seconds": seconds,
-        "tokens_per_second": step * settings.batch * settings.context / seconds if seconds else None,
+        "tokens_per_second": step * settings.step_tokens / seconds if seconds else None,
         "seconds_left": 0.0 if progress.finished else seconds_left(settings, step, seconds),
         "settings": dataclasses.asdict(settings),
+        "choice": list(checkpoint.description.choice),
         "checkpoint": str(checkpoint.path.absolute()),
         "weights_sha256": checkpoint.weights_sha256,
     }

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator
 
+HOLDOUTS = ("spread", "tail")
 HELD_OUT_CAP = 200_000  # Characters. More would make validation slower, and hardly more exact.
 HASH_RANGE = 1 << 32
 _LONGEST_WAIT = 10_000  # Characters that a cut waits for the end of a line.

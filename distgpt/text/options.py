@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import webencodings
 
 from distgpt.errors import InputError
+from distgpt.text.holdout import HOLDOUTS
 
-HOLDOUTS = ("spread", "tail")
 # Python has these codecs, but webencodings takes UTF-32's mark for UTF-16's, and the rest are not for files.
 _UNSUITABLE = ("utf-32", "utf-7", "idna", "punycode", "unicode-escape", "raw-unicode-escape")
 

@@ -1,1 +1,1 @@
-"""Training. `loop.py` and `server.py` tell the story; `start.py` gets a run ready for them."""
+"""A step of training, and the workers that do it. `loop.py` and `server.py` tell the story."""

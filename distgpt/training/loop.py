@@ -10,11 +10,12 @@ from distgpt.runs.journal import Record
 from distgpt.settings import Settings
 from distgpt.training.listener import Recorder
 from distgpt.training.saving import Saver
-from distgpt.training.schedule import fade_steps, is_last, learning_rate
+from distgpt.training.schedule import cuts_at, fade_steps, is_last, learning_rate, validation_steps
 from distgpt.training.server import Outcome, ParameterServer
 from distgpt.training.traffic import Traffic
 
 MOST_SKIPPED = 20
+MOST_GUESSED = 0.03  # of --time. A guess from very short steps is mostly their messages.
 
 
 class DivergedError(DistgptError):
@@ -45,11 +46,13 @@ class Trainer:
         while not self.progress.finished:
             before, began = self.progress, self.now()
             step = before.step + 1
-            expected_end = began - origin + step_seconds + validation_seconds  # if this step were the last
+            closing_seconds = validation_seconds or self._guess_validation_seconds()
+            expected_end = began - origin + step_seconds + closing_seconds  # if this step were the last
+            cuts = cuts_at(settings, before, step, expected_end)
             rate = learning_rate(settings, before, step, expected_end)
             last = is_last(settings, before, step, expected_end)
 
-            outcome = server.propose(step, rate, before.updates)
+            outcome = server.propose(step, cuts, rate, before.updates)
             step_seconds = self.now() - began
             validates = last or self._validates(step)
             val_loss = server.validate(outcome) if validates else None
@@ -67,6 +70,12 @@ class Trainer:
                 next_seconds = step_seconds + validation_seconds * self._validates(step + 1)
                 self.saver.save_if_due(after, server.state, next_seconds)
 
+    def _guess_validation_seconds(self) -> float:
+        """The time to set aside for the last validation, until one has been timed."""
+        step_seconds = self.progress.seconds / max(1, self.progress.step)
+        guess = step_seconds * validation_steps(self.settings, self.server.tasks.validation.length)
+        return min(guess, (self.settings.time or 0) * MOST_GUESSED)
+
     def _validates(self, step: int) -> bool:
         return self.settings.eval_every > 0 and step % self.settings.eval_every == 0
 
@@ -76,7 +85,7 @@ class Trainer:
         changes: dict[str, Any] = {
             "step": step,
             "updates": before.updates + outcome.updated,
-            "tokens": before.tokens + settings.batch * settings.context,
+            "tokens": before.tokens + settings.step_tokens,
             "seconds": seconds,
             "skipped": 0 if outcome.updated else before.skipped + 1,
             "finished": last,

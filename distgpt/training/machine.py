@@ -5,7 +5,7 @@ import math
 import psutil
 
 from distgpt import linux
-from distgpt.errors import InputError
+from distgpt.errors import NoRoomError
 
 
 def usable_cpus() -> int:
@@ -33,6 +33,6 @@ def spell_bytes(count: float) -> str:
 
 def require_memory(needed: int, cure: str) -> None:
     if needed > (free := free_memory()):
-        raise InputError(
+        raise NoRoomError(
             f"This needs about {spell_bytes(needed)} of memory, and {spell_bytes(free)} is free. {cure}"
         )

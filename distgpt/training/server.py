@@ -17,7 +17,6 @@ from distgpt.training.machine import usable_cpus
 from distgpt.training.pool import Pool, Task
 from distgpt.training.tasks import Tasks
 
-BETA1 = 0.9
 FEWEST_SHARED_OUT = 100_000  # With fewer parameters, compiled arithmetic is quicker than a message about it.
 
 
@@ -49,11 +48,12 @@ class ParameterServer:
         """The last one committed. No task ever writes to it."""
         return self.tasks.buffers.states[self.current]
 
-    def propose(self, step: int, rate: float, updates: int) -> Outcome:
+    def propose(self, step: int, cuts: int, rate: float, updates: int) -> Outcome:
         """Compute a step into the spare state. Nothing has changed until `commit`."""
         settings, ranks, state = self.settings, self.ranks, self.current
         # 1. Each shard's gradient, into its slot.
-        shards = ranks.joined(self.pool.run([("gradient", state, step, i) for i in self.tasks.shards]))
+        gradients = [("gradient", state, step, cuts, shard) for shard in self.tasks.shards]
+        shards = ranks.joined(self.pool.run(gradients))
         tokens = max(1, sum(count for _, count in shards))
         loss = sum(loss for loss, _ in shards) / tokens
         if self.tasks.buffers.inbox:
@@ -91,7 +91,9 @@ class ParameterServer:
     def _decision(self, rate: float, number: int, scale: float) -> Decision:
         settings = self.settings
         embeddings = embedding_count(self.tasks.shape), rate * settings.embedding_rate
-        return Decision(scale, rate, settings.weight_decay, BETA1, settings.beta2, number, *embeddings)
+        return Decision(
+            scale, rate, settings.weight_decay, settings.beta1, settings.beta2, number, *embeddings
+        )
 
     def validate(self, outcome: Outcome | None = None) -> float:
         """The held-out loss of the weights: as they are, or as committing `outcome` would leave them."""

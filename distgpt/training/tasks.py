@@ -9,13 +9,14 @@ from distgpt.cluster.place import ALONE, Place
 from distgpt.engine.engines import Engine, allocate, empty_batch
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan
 from distgpt.model.adam import BLOCK, Decision, merge, merge_and_update
-from distgpt.model.batch import draw_starts, load_windows
+from distgpt.model.batch import draw_starts, load_windows, spread_starts
 from distgpt.model.gpt import Gradient, Model, backward, score
 from distgpt.model.matrix import matrix, row
 from distgpt.model.parameters import Shape, parameter_count
 from distgpt.model.workspace import Plan, Workspace, aligned_rows, workspace_size
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
+from distgpt.training.machine import require_memory
 from distgpt.training.shared import Buffers, SharedBytes
 
 PIECE_ROWS = 512  # A shard goes through the model in pieces, so a large batch costs time, not memory.
@@ -63,6 +64,11 @@ def memory_needed(settings: Settings, shape: Shape, place: Place = ALONE) -> int
     return shared + 4 * (training + scoring) + (settings.workers + 1) * PROCESS_BYTES
 
 
+def require_room(settings: Settings, shape: Shape, place: Place) -> None:
+    cure = "Lower --width, --layers, --context, --workers or --shards."
+    require_memory(memory_needed(settings, shape, place), cure)
+
+
 class Tasks:
     """`state` is the index of one of the two states in the shared buffers."""
 
@@ -73,7 +79,7 @@ class Tasks:
         self.train = open_text(job.corpus.train, job.corpus.vocabulary)
         self.validation = open_text(job.corpus.validation, job.corpus.vocabulary)
         self.piece = piece_windows(job.settings)
-        self.starts = allocate(self.piece, "q")
+        self.starts = allocate(self.piece * self.shape.context, "q")
         self.spare = allocate(BLOCK)
         self.batch = empty_batch(self.piece * self.shape.context)
 
@@ -85,17 +91,27 @@ class Tasks:
     def scorer(self) -> Scorer:
         return Scorer(self.engine, self.shape)
 
-    def gradient(self, state: int, step: int, shard: int) -> tuple[float, int]:
-        """Overwrite a slot with the gradient of its shard's summed loss. Returns the loss and tokens."""
+    def gradient(self, state: int, step: int, cuts: int, shard: int) -> tuple[float, int]:
+        """Overwrite a slot with the gradient of its shard's summed loss. Returns the loss and tokens.
+
+        While the context grows, `cuts` short windows take the place of each full one.
+        """
         engine, settings = self.engine, self.settings
         model = Model(self.shape, self.buffers.states[state].weights, settings.dropout)
-        start, stop = (settings.batch * i // settings.shards for i in (shard, shard + 1))
+        start, stop = (settings.batch * i // settings.shards * cuts for i in (shard, shard + 1))
         slot, loss, tokens = row(self.buffers.slots, shard - self.shards.start), 0.0, 0
-        for first in range(start, stop, self.piece):
-            count = min(self.piece, stop - first)
-            self._place_windows(step, first, count)
+        for first in range(start, stop, self.piece * cuts):
+            count = min(self.piece * cuts, stop - first)
+            self._place_windows(step, settings.batch * cuts, first, count)
             rows = engine[load_windows](
-                self.batch, self.train, self.starts, count, settings.context, settings.seed, step, first
+                self.batch,
+                self.train,
+                self.starts,
+                count,
+                settings.context // cuts,
+                settings.seed,
+                step,
+                first,
             )
             if rows != self.batch.rows:
                 self.batch = self.batch._replace(rows=rows)
@@ -104,13 +120,16 @@ class Tasks:
             tokens += rows
         return loss, tokens
 
-    def _place_windows(self, step: int, first: int, count: int) -> None:
-        if self.job.sampler is None:
-            prefix = self.settings.windows == "prefix"
-            self.engine[draw_starts](self.starts, count, self.train, self.settings.seed, step, first, prefix)
-        else:
+    def _place_windows(self, step: int, windows: int, first: int, count: int) -> None:
+        """Overwrite `starts` for `count` of the step's `windows`, from `first` on."""
+        seed, how = self.settings.seed, self.settings.windows
+        if self.job.sampler is not None:
             for i in range(count):
                 self.starts[i] = self.job.sampler(step, first + i, self.train.length) % self.train.length
+        elif how == "even":
+            self.engine[spread_starts](self.starts, count, self.train, seed, step * windows + first)
+        else:
+            self.engine[draw_starts](self.starts, count, self.train, seed, step, first, how == "prefix")
 
     def merge_slots(self, start: int, stop: int) -> None:
         """Overwrite a range of the total with this rank's part of the gradient, to be sent out."""

@@ -17,6 +17,7 @@ from distgpt.runs.checkpoint import Progress
 from distgpt.runs.journal import Record, append_line
 from distgpt.settings import Sampling
 from distgpt.training.listener import Listener, Running
+from distgpt.training.schedule import share_done
 from distgpt.use.trained import opening_of
 
 HISTORY = "history.jsonl"
@@ -88,9 +89,7 @@ class Samples(Listener):
         return bisect.bisect(MOMENTS, self._share(progress))
 
     def _share(self, progress: Progress) -> float:
-        settings = self.run.description.settings
-        limits = (progress.step, settings.steps), (progress.seconds, settings.time)
-        return max(spent / limit for spent, limit in limits if limit)
+        return share_done(self.run.description.settings, progress.step, progress.seconds)
 
     def _sample(self, seconds: float) -> str:
         description, engine = self.run.description, self.run.engine

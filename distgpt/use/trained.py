@@ -14,6 +14,8 @@ from distgpt.engine.engines import Engine, load_engine
 from distgpt.errors import InputError
 from distgpt.inference.decoding import Decoder, group_size
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan, scoring_tasks
+from distgpt.launching.start import same_corpus
+from distgpt.launching.texts import text_options, token_cache
 from distgpt.model.cache import cache_size
 from distgpt.model.choice import Choice
 from distgpt.model.gpt import Model
@@ -26,8 +28,6 @@ from distgpt.settings import Sampling, Settings
 from distgpt.text.corpus import Corpus, Stream, prepare_for_scoring
 from distgpt.text.normalize import normalize
 from distgpt.training.machine import require_memory, usable_cores
-from distgpt.training.start import same_corpus
-from distgpt.training.texts import text_options, token_cache
 from distgpt.use.arguments import AnyPath, as_path
 from distgpt.use.attention import Attention, attention_maps
 from distgpt.use.ngram import Ngram

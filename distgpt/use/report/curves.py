@@ -13,7 +13,7 @@ NOISE = 0.005  # A smaller share of the loss is no change.
 WIDE_GAP = 1.2  # validation loss over training loss
 OF_PREFIXES = (
     "Trained on openings only",
-    "Validation scores whole lines, so its loss says little. --windows random would train on all the text.",
+    "Validation scores whole lines, so its loss says little. --windows even would train on all the text.",
 )
 
 

@@ -6,6 +6,8 @@ from functools import partial
 from distgpt.cluster.ranks import Ranks
 from distgpt.errors import DistgptError, RankLostError, StoppedError
 from distgpt.files import shown
+from distgpt.launching.inherit import inherit_weights
+from distgpt.launching.start import Start
 from distgpt.model.adam import State
 from distgpt.model.parameters import initialize, parameter_count
 from distgpt.runs.checkpoint import Progress
@@ -14,7 +16,6 @@ from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import Journal
 from distgpt.runs.owner import Ownership, TakenOverError
 from distgpt.training.clock import Clock
-from distgpt.training.inherit import inherit_weights
 from distgpt.training.listener import Recorder, Running
 from distgpt.training.loop import DivergedError, Trainer
 from distgpt.training.pool import Pool
@@ -22,7 +23,6 @@ from distgpt.training.saving import Saver
 from distgpt.training.server import ParameterServer
 from distgpt.training.shared import Buffers, SharedBytes
 from distgpt.training.signals import StopRequest
-from distgpt.training.start import Start
 from distgpt.training.tasks import Tasks
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from distgpt.errors import InputError
 from distgpt.files import home
+from distgpt.launching.agree import with_option
+from distgpt.launching.texts import built_in_path
 from distgpt.options import command, flag, options_of
 from distgpt.runs.checkpoint import Description, Progress
 from distgpt.runs.folder import RunFolder
 from distgpt.settings import Settings
-from distgpt.training.agree import with_option
 from distgpt.training.schedule import has_faded
-from distgpt.training.texts import built_in_path
 
 LIMITS = ("steps", "time")
 PLACES = ("data", "val_data", "encoding")  # These may change as long as the text stays the same.
@@ -71,7 +71,9 @@ def continued(stored: Description, typed: dict[str, Any], run: Path) -> Descript
     before, progress = stored.settings, stored.progress
     values = vars(before) | typed
     if any(values[name] != getattr(before, name) for name in LIMITS):
-        lifted = {_limit_reached(before, progress), None if "steps" in stored.typed else "steps"}
+        # In a timed run, steps that nobody typed are all that the text is good for.
+        is_default = "steps" not in stored.typed and before.time is None
+        lifted = {_limit_reached(before, progress), "steps" if is_default else None}
         for name, spent in zip(LIMITS, (progress.step, progress.seconds), strict=True):
             if name not in typed and name in lifted:
                 values[name] = None

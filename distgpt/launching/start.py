@@ -10,21 +10,22 @@ from distgpt.cluster.launcher import launcher
 from distgpt.cluster.ranks import Ranks
 from distgpt.engine.engines import load_engine
 from distgpt.errors import InputError
+from distgpt.launching.agree import OWN
+from distgpt.launching.inherit import inherited_settings
+from distgpt.launching.resume import continued
+from distgpt.launching.speed import Stopwatch
+from distgpt.launching.texts import built_in_text, corpus_of, describe_files
 from distgpt.model.adam import State
 from distgpt.model.parameters import parameter_count
-from distgpt.options import command, spell_duration
+from distgpt.options import command
+from distgpt.recipe.choice import choose
 from distgpt.runs.checkpoint import Checkpoint, Description, Progress, read_description
 from distgpt.runs.folder import RunFolder, Tell, find_checkpoint
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
-from distgpt.training.agree import OWN
-from distgpt.training.inherit import inherited_settings
 from distgpt.training.listener import Recorder
 from distgpt.training.machine import require_memory, usable_cores, usable_cpus
-from distgpt.training.recipe import choose_settings
-from distgpt.training.resume import continued
-from distgpt.training.tasks import Job, Sampler, memory_needed
-from distgpt.training.texts import built_in_text, corpus_of, describe_files
+from distgpt.training.tasks import Job, Sampler, require_room
 
 MOST_WORKERS_ON_WINDOWS = 60  # It waits on no more pipes at once.
 
@@ -53,14 +54,12 @@ def new_run(
     given = given if "data" in typed else given | built_in_text(recorder.note)
     corpus = corpus_of(given, parent.description.vocabulary if parent else None)
     names = (*sorted(typed), *(["sampler"] if sampler else []))
-    settings = choose_settings({"workers": own_cores(recorder.ranks)} | given, corpus)
-    if (ranks := recorder.ranks.place.ranks) > 1 and "shards" not in given:
-        # Each rank gets equally many, so more than the smallest has workers would only keep all waiting.
-        shards = ranks * fewest_workers
-        if "batch" in given or settings.preset == "article":  # Any other batch grows to fit.
-            shards = min(shards, settings.batch)
-        settings = choose_settings(given | {"workers": settings.workers, "shards": shards}, corpus)
-    description = Description(settings, names, corpus.vocabulary, corpus.fingerprint, Progress())
+    given = {"workers": own_cores(recorder.ranks)} | ({"first_context": 0} if sampler else {}) | given
+    # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
+    most_shards = recorder.ranks.place.ranks * fewest_workers
+    stopwatch = Stopwatch(corpus, recorder.ranks.place, recorder.note)
+    settings, choice = choose(given, corpus, most_shards, stopwatch.step_seconds, parent is not None)
+    description = Description(settings, names, corpus.vocabulary, corpus.fingerprint, Progress(), choice)
     return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
 
 
@@ -146,8 +145,6 @@ def _on_this_machine(
     description = replace(description, settings=job.settings)
     recorder.ranks.share(description)  # for `followed_run`
     recorder.ranks.share(None)  # This raises if another rank has refused it.
-    for line in _summary(job):
-        recorder.note(line)
     return Start(job, description, state)
 
 
@@ -161,34 +158,10 @@ def _job(description: Description, corpus: Corpus, sampler: Sampler | None, reco
         )
     if os.name == "nt" and settings.workers > MOST_WORKERS_ON_WINDOWS:
         raise InputError(f"On Windows, --workers must be at most {MOST_WORKERS_ON_WINDOWS}.")
-    require_memory(
-        memory_needed(settings, description.shape, place),
-        "Lower --width, --layers, --context, --workers or --shards.",
-    )
+    require_room(settings, description.shape, place)
 
     engine = load_engine(settings.engine, tell)
     precision = engine.resolve_precision(settings.precision, settings.width)
     if settings.precision not in ("auto", precision):
         tell(f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}.")
     return Job(replace(settings, precision=precision), corpus, engine, sampler, place)
-
-
-def _summary(job: Job) -> list[str]:
-    settings: Settings = job.settings
-    corpus, tokens = job.corpus, settings.batch * settings.context
-    limits = [f"{settings.steps:,} steps"] if settings.steps else []
-    limits += [spell_duration(settings.time)] if settings.time else []
-    if settings.steps:
-        passes = f"{settings.steps * tokens / corpus.train.length:,.3g} passes over the text"
-    else:
-        passes = f"{1000 * tokens / corpus.train.length:,.3g} passes over the text every 1,000 steps"
-    ranks = f"ranks {job.place.ranks}, " if job.place.ranks > 1 else ""
-    return [
-        f"Text:    {corpus.train.length:,} tokens to train on, {corpus.validation.length:,} held out, "
-        f"vocabulary {len(corpus.vocabulary):,}",
-        f"Model:   {parameter_count(job.shape):,} parameters; {settings.arch}, layers {settings.layers}, "
-        f"heads {settings.heads}, width {settings.width}, context {settings.context}",
-        f"Plan:    {' or '.join(limits)}, batch {settings.batch}: {passes}",
-        f"Machine: {ranks}workers {settings.workers}, shards {settings.shards}, "
-        f"{job.engine.describe(settings.precision)}",
-    ]

@@ -3,8 +3,8 @@
 In a cluster the leader decides all that, and the other ranks follow.
 """
 
-from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +13,11 @@ from distgpt.cluster.join import join
 from distgpt.cluster.launcher import has_company
 from distgpt.errors import InputError
 from distgpt.files import shown
+from distgpt.launching.agree import require_same_launch
+from distgpt.launching.forecast import Forecast, forecast_of, summary_of
+from distgpt.launching.resume import continued, default_folder, extension, newest_run
+from distgpt.launching.start import Start, followed_run, new_run, own_cores, require_room_to_load, resumed_run
+from distgpt.launching.supervise import supervise
 from distgpt.model.adam import State
 from distgpt.options import accepted, command
 from distgpt.runs.checkpoint import Description
@@ -20,12 +25,8 @@ from distgpt.runs.claim import claim, claim_numbered, claim_vacant, require_vaca
 from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.owner import Ownership
 from distgpt.settings import Settings
-from distgpt.training.agree import require_same_launch
 from distgpt.training.listener import Listener, Recorder
-from distgpt.training.resume import continued, default_folder, extension, newest_run
 from distgpt.training.signals import StopRequest
-from distgpt.training.start import Start, followed_run, new_run, own_cores, require_room_to_load, resumed_run
-from distgpt.training.supervise import supervise
 from distgpt.training.tasks import Sampler
 
 
@@ -46,6 +47,31 @@ def run_training(
     sampler: Sampler | None = None,
 ) -> Finished:
     """Train to the end, or raise. `options` are those of `Settings` that the user gave."""
+    with _session(options, listener, sampler, run=run, resume=resume, init_from=init_from) as session:
+        if not session.ranks.leads:
+            return session.follow()
+        source = session.find_source(run, resume)
+        return session.begin(run, init_from) if source is None else session.resume(source, run)
+
+
+def plan_training(
+    options: Mapping[str, Any],
+    run: Path | None = None,
+    resume: Path | bool = False,
+    init_from: Path | None = None,
+    listener: Listener | None = None,
+    sampler: Sampler | None = None,
+) -> Forecast:
+    """What `run_training` would do. No run's folder is made or touched."""
+    asked = {"run": run, "resume": resume, "init_from": init_from, "dry_run": True}
+    with _session(options, listener, sampler, **asked) as session:
+        return session.forecast(run, resume, init_from)
+
+
+@contextmanager
+def _session(
+    options: Mapping[str, Any], listener: Listener | None, sampler: Sampler | None, **asked: object
+) -> Iterator["Session"]:
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(StopRequest().listening())
         if has_company():
@@ -53,13 +79,8 @@ def run_training(
         ranks = join()
         cleanup.enter_context(ranks.together())
         typed = accepted(Settings, {name: value for name, value in options.items() if value is not None})
-        asked = {"run": run, "resume": resume, "init_from": init_from, "sampler": sampler is not None}
-        require_same_launch(ranks, typed | asked)
-        session = Session(typed, Recorder(listener or Listener(), ranks), sampler, stop, cleanup)
-        if not ranks.leads:
-            return session.follow()
-        source = resume if isinstance(resume, Path) else session.find_run(run) if resume else None
-        return session.begin(run, init_from) if source is None else session.resume(source, run)
+        require_same_launch(ranks, typed | asked | {"sampler": sampler is not None})
+        yield Session(typed, Recorder(listener or Listener(), ranks), sampler, stop, cleanup)
 
 
 class Session:
@@ -83,16 +104,38 @@ class Session:
         start = followed_run(news, self.typed, self.sampler, self.recorder)
         return replace(self._train(start, None), rank=rank)
 
-    def find_run(self, run: Path | None) -> Path | None:
+    def find_source(self, run: Path | None, resume: Path | bool) -> Path | None:
+        """What to resume, if anything."""
+        if isinstance(resume, Path):
+            if not resume.exists():
+                raise InputError(f"There is no run or checkpoint at {resume}.")
+            return resume
+        if not resume:
+            return None
         found = newest_run(self.typed) if run is None else run if RunFolder(run).holds_a_run() else None
         if found is None:
             self.note("There is no run to resume, so a new one starts.")
         return found
 
-    def begin(self, run: Path | None, init_from: Path | None) -> Finished:
+    def forecast(self, run: Path | None, resume: Path | bool, init_from: Path | None) -> Forecast:
+        forecast = None
+        if not self.ranks.leads:
+            followed_run(self.ranks.share(cast(Any, None))[0], self.typed, self.sampler, self.recorder)
+        elif source := self.find_source(run, resume):
+            checkpoint = find_checkpoint(source, "last", self.note)
+            start = resumed_run(checkpoint, source, self.typed, self.sampler, self.recorder)
+            forecast = forecast_of(start, self.note)
+        else:
+            forecast = forecast_of(self._new_run(run, init_from), self.note)
+        return replace(cast(Forecast, self.ranks.share(forecast)[0]), rank=self.ranks.place.rank)
+
+    def _new_run(self, run: Path | None, init_from: Path | None) -> Start:
         if run:
             require_vacant(RunFolder(run))
-        start = new_run(self.typed, init_from, self.fewest_workers, self.sampler, self.recorder)
+        return new_run(self.typed, init_from, self.fewest_workers, self.sampler, self.recorder)
+
+    def begin(self, run: Path | None, init_from: Path | None) -> Finished:
+        start = self._new_run(run, init_from)
         wanted = RunFolder(run or default_folder(self.typed))
         owner = self._hold((claim_vacant if run else claim_numbered)(wanted, self.note))
         if owner.folder.path != wanted.path and wanted.holds_a_run():
@@ -100,8 +143,6 @@ class Session:
         return self._train(start, owner)
 
     def resume(self, source: Path, run: Path | None) -> Finished:
-        if not source.exists():
-            raise InputError(f"There is no run or checkpoint at {source}.")
         origin = RunFolder(source if source.is_dir() else source.parent)
         require_room_to_load(source)
         if run and run.resolve() != origin.path.resolve():
@@ -151,6 +192,8 @@ class Session:
 
     def _train(self, start: Start, owner: Ownership | None) -> Finished:
         self.stop.check()
+        for line in summary_of(start):
+            self.note(line)
         # Branching may have changed the progress since the others were told of the run.
         path, progress = self.ranks.share(
             (owner.folder.path if owner else Path(), start.description.progress)

@@ -1,0 +1,85 @@
+"""How long a step would take on this machine, found by timing a little of one."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from statistics import harmonic_mean
+
+from distgpt.cluster.place import ALONE, Place
+from distgpt.engine.engines import load_engine
+from distgpt.model.adam import Decision
+from distgpt.model.parameters import parameter_count
+from distgpt.runs.checkpoint import Progress
+from distgpt.runs.folder import Tell
+from distgpt.settings import Settings
+from distgpt.text.corpus import Corpus
+from distgpt.training.machine import usable_cores
+from distgpt.training.schedule import cuts_at, validation_steps
+from distgpt.training.shared import Buffers, SharedBytes
+from distgpt.training.tasks import Job, Tasks, piece_windows, require_room
+
+MESSAGE_SECONDS = 1e-4  # that the server spends on each task
+CROWDING = 1.1  # Workers wait for the slowest, and share the caches.
+TRIES, ENOUGH_SECONDS = 4, 0.2
+
+
+class Stopwatch:
+    """Times one piece of a gradient and one update in this process, and shares them out among the cores.
+
+    In a cluster it takes every rank to be like this one, and the network to cost nothing.
+    """
+
+    def __init__(self, corpus: Corpus, place: Place, tell: Tell) -> None:
+        self.corpus, self.place, self.tell = corpus, place, tell
+        self._known: dict[object, float] = {}
+
+    def step_seconds(self, settings: Settings) -> float:
+        """On average over a run. Raises NoRoomError if there could be no such run."""
+        shape = settings.shape(len(self.corpus.vocabulary))
+        key = shape, settings.first_context, settings.batch
+        if key not in self._known:
+            require_room(settings, shape, self.place)
+            self._known[key] = self._estimate(settings)
+        return self._known[key]
+
+    def seconds_left(self, settings: Settings, progress: Progress) -> float:
+        """Of training, validations included."""
+        by_steps = math.inf
+        if settings.steps:
+            steps = settings.steps - progress.step
+            validations = 1 + (steps // settings.eval_every if settings.eval_every else 0)
+            steps_worth = steps + validations * validation_steps(settings, self.corpus.validation.length)
+            by_steps = steps_worth * self.step_seconds(settings)
+        return 0 if progress.finished else min(by_steps, (settings.time or math.inf) - progress.seconds)
+
+    def _estimate(self, settings: Settings) -> float:
+        window, update = self._measure(settings)
+        cores, shards = min(settings.workers, usable_cores()), len(self.place.part(settings.shards))
+        gradient = window * math.ceil(settings.batch / settings.shards) * math.ceil(shards / cores)
+        update *= (shards + 6) / 7 / cores / self.place.ranks  # It reads each shard, and six other vectors.
+        return CROWDING * (gradient + update) + MESSAGE_SECONDS * (shards + cores)
+
+    def _measure(self, settings: Settings) -> tuple[float, float]:
+        """The seconds for one window's gradient, and for the update from one shard."""
+        engine, windows = load_engine(settings.engine, self.tell), piece_windows(settings)
+        precision = engine.resolve_precision(settings.precision, settings.width)
+        piece = replace(settings, batch=windows, shards=1, precision=precision, steps=100, time=None)
+        job = Job(piece, self.corpus, engine, None, ALONE)
+        parameters = parameter_count(job.shape)
+        cuts = round(harmonic_mean([cuts_at(piece, Progress(), step, 0) for step in range(1, 101)]))
+        with closing(SharedBytes(Buffers.size(parameters, 1, ALONE))) as memory, engine.one_thread():
+            tasks, decision = Tasks(job, memory), Decision(1, 0, 0, 0, 0, 1, 0, 0)
+            gradient = _fastest(lambda: tasks.gradient(0, 1, cuts, 0))
+            return gradient / windows, _fastest(lambda: tasks.update(0, decision, False, 0, parameters))
+
+
+def _fastest(task: Callable[[], object]) -> float:
+    """Others can only slow a try down. The first also pays for its memory, so it never stands alone."""
+    tries: list[float] = []
+    while len(tries) < 2 or (len(tries) < TRIES and sum(tries) < ENOUGH_SECONDS):
+        began = time.perf_counter()
+        task()
+        tries.append(time.perf_counter() - began)
+    return min(tries)

@@ -1,0 +1,32 @@
+"""How often to log, validate and save, so that each costs a long run about a hundredth of its time."""
+
+import math
+from typing import Any
+
+from distgpt.recipe.effort import Effort
+from distgpt.settings import Settings
+
+
+def pace(draft: Settings, effort: Effort, held_out: int) -> dict[str, Any]:
+    validation_steps = (held_out + 8000) / effort.step_tokens  # with the save of a new best
+    # A short run pays more, to see a curve at all. A timed one pays with its loss, so it pays less.
+    least = max(50, (12 if draft.time else 3) * validation_steps)
+    eval_every = min(60 * validation_steps, max(effort.steps / 4, least))
+    return {
+        "log_every": min(100, round_number(effort.steps / 20)),
+        "eval_every": round_number(eval_every),
+        "save_every": 60.0 * math.ceil(effort.parameters / 15e6),
+        "samples": 20 if draft.lines else 1,
+    }
+
+
+def round_number(least: float) -> int:
+    """The first of 1, 2, 5, 10, 20, 50... that is not below `least`."""
+    return next(digit * 10**power for power in range(30) for digit in (1, 2, 5) if digit * 10**power >= least)
+
+
+def closing_samples(settings: Settings) -> dict[str, Any]:
+    """How to draw the samples that end a run."""
+    if settings.preset == "article":
+        return {"length": 8, "temperature": 0.5, "top_k": 20}
+    return {"temperature": 0.5} if settings.lines else {}

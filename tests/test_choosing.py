@@ -1,0 +1,125 @@
+"""Runs whose settings were chosen for the user, and dry runs."""
+
+import os
+import shlex
+from collections import Counter
+
+import pytest
+from models import PYTHON
+from support import TINY, as_json, distgpt, metrics_of, weights_of
+
+import distgpt as api
+from distgpt.engine.engines import allocate
+from distgpt.model.batch import Text, spread_starts
+from distgpt.text.portuguese import write_corpus
+
+
+def line_of(output, label):
+    (line,) = (line for line in output.splitlines() if line.startswith(label))
+    return line
+
+
+@pytest.fixture
+def essay(tmp_path):
+    write_corpus(tmp_path / "essay.txt", 100)
+    return tmp_path / "essay.txt"
+
+
+def test_a_night_on_an_essay_ends_early_says_so_and_can_be_repeated(essay, tmp_path):
+    done = distgpt("--data", essay, "--time", "8h", "--workers", 2, "--run", tmp_path / "night")
+    told = [line_of(done.stderr, label) for label in ("Chosen:", "Because:")]
+    assert "finish early" in told[1] and "more time cannot help" in done.stderr
+    status = as_json("status", tmp_path / "night")
+    assert (status["state"], status["choice"]) == ("finished", told)
+    assert told[0] in (tmp_path / "night" / "train.log").read_text(encoding="utf-8")
+    assert metrics_of(tmp_path / "night")[-1]["lr"] == pytest.approx(status["settings"]["lr_min"])
+
+    # Steps were ahead of the clock all along, so the options that it printed give the same weights.
+    distgpt("--data", essay, *shlex.split(told[0])[1:], "--workers", 2, "--run", tmp_path / "again")
+    assert weights_of(tmp_path / "again") == weights_of(tmp_path / "night")
+
+
+def test_a_dry_run_tells_what_training_then_does_and_makes_no_run(essay, tmp_path):
+    words = ["--data", essay, "--run", tmp_path / "run"]
+    dry = distgpt(*words, "--dry-run").stdout
+    assert "Expect:  about" in dry
+    assert not (tmp_path / "run").exists()
+    real = distgpt(*words).stderr
+    assert all(line in real for line in dry.splitlines()[:-1]) and "Chosen:" in dry
+    assert "already holds" in distgpt(*words, "--dry-run", status=2).stderr
+
+
+def test_a_dry_resume_leaves_the_folder_alone(sentences, tmp_path):
+    run = tmp_path / "run"
+    distgpt("--data", sentences, *TINY, "--steps", 5, "--run", run)
+
+    def files():
+        return {entry.name: entry.stat().st_mtime_ns for entry in os.scandir(run)}
+
+    before = files()
+    assert api.dry_run(resume=run).seconds == 0
+    longer = api.dry_run(resume=run, steps=10**6)
+    assert longer.settings.steps == 10**6 and longer.seconds > 0
+    assert "about 7h59m" in str(api.dry_run(resume=run, time=8 * 3600 - 30, steps=10**12))
+    assert files() == before
+
+
+def test_the_slow_engine_gets_a_smaller_model(tmp_path):
+    write_corpus(tmp_path / "text.txt", 5000)
+    slow, fast = (api.dry_run(tmp_path / "text.txt", time=30, engine=e) for e in ("python", "compiled"))
+    assert slow.settings.width < fast.settings.width
+    assert slow.seconds == fast.seconds == 30
+
+
+def test_short_lines_get_a_short_context_and_a_sampler_a_fixed_one(tmp_path):
+    (tmp_path / "numbers.txt").write_text("\n".join(map(str, range(100_000))))
+    lines, stream = (api.dry_run(tmp_path / "numbers.txt", lines=lines).settings for lines in (True, False))
+    assert (lines.context, lines.first_context) == (32, 0)
+    assert stream.context > stream.first_context > 0
+    assert lines.step_tokens == stream.step_tokens
+    assert api.dry_run(tmp_path / "numbers.txt", sampler=lambda *_: 0).settings.first_context == 0
+
+
+def test_a_growing_context_trains_as_a_larger_batch_of_shorter_windows(sentences, tmp_path):
+    words = [
+        "--data",
+        sentences,
+        "--layers",
+        1,
+        "--width",
+        16,
+        "--steps",
+        40,
+        "--log-every",
+        1,
+        "--samples",
+        0,
+    ]
+    distgpt(*words, "--context", 64, "--batch", 4, "--first-context", 16, "--run", tmp_path / "grown")
+    distgpt(*words, "--context", 16, "--batch", 16, "--run", tmp_path / "short")
+    grown, short = ([record["loss"] for record in metrics_of(tmp_path / name)] for name in ("grown", "short"))
+    assert grown[:9] == pytest.approx(short[:9], rel=1e-4)
+    assert grown[9] != pytest.approx(short[9], rel=1e-4)
+
+
+@pytest.mark.parametrize("first", [0, 2**32 - 50, 10**15])
+def test_even_windows_see_every_part_of_the_text_equally_often(compiled, first):
+    text, found = Text(memoryview(bytearray(2)).cast("H"), 5 * 10**9, 0, -1), []
+    for engine in (PYTHON, compiled):
+        engine[spread_starts](starts := allocate(2000, "q"), 2000, text, 7, first)
+        found.append(list(starts))
+    assert found[0] == found[1]
+    visits = Counter(100 * start // text.length for start in found[0])
+    assert sorted(visits) == list(range(100))
+    assert 18 <= min(visits.values()) <= max(visits.values()) <= 22  # Independent draws: about 10 to 32
+
+
+def test_more_time_does_not_lift_the_limit_that_the_text_sets(essay, tmp_path):
+    def interrupt(record):
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        api.train(essay, time="8h", run=tmp_path / "run", callback=interrupt)
+    steps = as_json("status", tmp_path / "run")["settings"]["steps"]
+    assert api.dry_run(resume=tmp_path / "run", time="9h").settings.steps == steps > 1
+    assert api.dry_run(essay, init_from=tmp_path / "run", time="8h").seconds < 600
