@@ -74,8 +74,8 @@ def test_the_slow_engine_gets_a_smaller_model(tmp_path):
 def test_short_lines_get_a_short_context_and_a_sampler_a_fixed_one(tmp_path):
     (tmp_path / "numbers.txt").write_text("\n".join(map(str, range(100_000))))
     lines, stream = (api.dry_run(tmp_path / "numbers.txt", lines=lines).settings for lines in (True, False))
-    assert (lines.context, lines.first_context) == (32, 0)
-    assert stream.context > stream.first_context > 0
+    assert stream.context > lines.context == 64
+    assert stream.first_context == 32
     assert lines.step_tokens == stream.step_tokens
     assert api.dry_run(tmp_path / "numbers.txt", sampler=lambda *_: 0).settings.first_context == 0
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ from distgpt.options import as_words
 from distgpt.recipe.effort import Effort
 from distgpt.recipe.optimizer import optimizer_settings, two_digits
 from distgpt.recipe.pace import pace
-from distgpt.recipe.sizes import ARTICLE, LADDER, PRESETS, Size, draft_of, useful_context
+from distgpt.recipe.sizes import ARTICLE, PRESETS, Size, draft_of, ladder_for
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 
 TOKENS_A_PARAMETER = 8  # With fewer, a smaller model gets further in the same time.
 FADING_PASSES = 20  # Each pass teaches less than the one before: after so many, 1/e of what the first did.
+SHORTEST_PASS = 250_000  # tokens. A model needs some steps to learn from even the smallest text.
 MOST_PASSES = 50  # More would only memorise.
 
 UNTIMED_TOKENS = 4e6, 3e8  # Without --time or --steps a run is one pass, but within these.
@@ -84,25 +86,20 @@ class Chooser:
 
     def highest_rung(self) -> Settings:
         """The largest size whose parameters the run can feed."""
-        context = useful_context(self.corpus)
-        best = self.draft_of(LADDER[0], longest_context=context)
-        for size in LADDER[1:]:
-            draft = self.draft_of(size, longest_context=context)
-            try:
-                if not self.feeds(size, draft):
+        best, *higher = ladder_for(self.corpus)
+        with suppress(NoRoomError):
+            for size in higher:
+                if not self.feeds(size, self.draft_of(size, is_rung=True)):
                     break
-            except NoRoomError:
-                break
-            best = draft
-        return best
+                best = size
+        return self.draft_of(best, is_rung=True)
 
     def feeds(self, size: Size, draft: Settings) -> bool:
-        if draft.time:
-            tokens = min(self.given.get("steps", math.inf), self.steps_in_time(draft)) * draft.step_tokens
-        elif (tokens := self.untimed_tokens) < UNTIMED_TOKENS_A_PARAMETER * size.parameters:
-            return False
-        passes = min(tokens / self.text, MOST_PASSES)
-        as_good_as_new = -math.expm1(-passes / FADING_PASSES) * FADING_PASSES * self.text
+        if not draft.time:
+            return self.untimed_tokens >= UNTIMED_TOKENS_A_PARAMETER * size.parameters
+        tokens = min(self.given.get("steps", math.inf), self.steps_in_time(draft)) * draft.step_tokens
+        fading = FADING_PASSES * max(self.text, SHORTEST_PASS)
+        as_good_as_new = fading * (1 - math.exp(-tokens / fading))
         return as_good_as_new >= TOKENS_A_PARAMETER * size.parameters
 
     def steps_in_time(self, draft: Settings) -> float:

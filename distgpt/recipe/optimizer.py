@@ -5,7 +5,7 @@ from typing import Any
 
 from distgpt.recipe.effort import Effort
 
-HARMLESS_PASSES = 8  # A text that is seen no more often needs no dropout.
+DROPOUTS = {0: 0.0, 8: 0.05, 16: 0.1, 80: 0.2}  # from so many passes on
 
 
 def optimizer_settings(effort: Effort, width: int) -> dict[str, Any]:
@@ -15,13 +15,12 @@ def optimizer_settings(effort: Effort, width: int) -> dict[str, Any]:
     decay = math.sqrt(effort.passes) / (lr * effort.steps)
     # A model with fewer parameters than the text has tokens is slower to memorise it.
     passes = effort.passes * math.sqrt(min(1, effort.parameters / effort.text))
-    dropout = 0.05 * math.log2(max(1, passes / HARMLESS_PASSES))
     return {
         "lr": two_digits(lr),
         "warmup": int(two_digits(min(1000, effort.steps / 10))),
         "beta1": 0.8 if effort.step_tokens <= 2048 else 0.9,  # It was measured for small batches only.
-        "weight_decay": two_digits(min(0.5, max(0.1, decay))),
-        "dropout": round(min(0.25, dropout), 2),
+        "weight_decay": two_digits(min(0.4, max(0.1, decay))),
+        "dropout": max(rate for least, rate in DROPOUTS.items() if passes >= least),
     }
 
 

@@ -7,6 +7,7 @@ from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 
 FIRST_CONTEXT = 32
+CAPACITY = 210  # A text of N tokens fills CAPACITY * N^(2/3) parameters: two million for a megabyte.
 
 
 class Size(NamedTuple):
@@ -55,25 +56,41 @@ LADDER = (
 )
 
 
-def draft_of(size: Size, given: dict[str, Any], shards: int, longest_context: int | None = None) -> Settings:
-    """A size, bent to what was given. That is enough to time a step: the rest is yet to be chosen.
+def ladder_for(corpus: Corpus) -> list[Size]:
+    """The rungs that this text can fill. A small text also gets small steps, so as to take enough of them."""
+    text = corpus.train.length
+    # No token sees beyond its document.
+    longest = max(LADDER[0].context, power_of_two(min(4 * usual_document(corpus), text / 200)))
+    rungs: list[Size] = []
+    for size in LADDER:
+        if rungs and size.parameters > CAPACITY * text ** (2 / 3):
+            break
+        tokens, context = min(size.batch * size.context, text / 60), min(size.context, longest)
+        rungs.append(size._replace(context=context, batch=max(2, round(tokens / context))))
+    return rungs
 
-    A rung of the ladder comes with a `longest_context`. Its context grows, and its batch counts in tokens.
-    """
+
+def usual_document(corpus: Corpus) -> float:
+    """Its length in tokens, from samples all over the text: a list may be sorted by length."""
+    stream = corpus.train.open()
+    starts = range(0, len(stream), max(2000, len(stream) // 50))
+    sample = [token for start in starts for token in stream[start : start + 2000]]
+    return len(sample) / max(1, sample.count(corpus.vocabulary.bos))
+
+
+def draft_of(size: Size, given: dict[str, Any], shards: int, is_rung: bool = False) -> Settings:
+    """A size, bent to what was given. That is enough to time a step: the rest is yet to be chosen."""
     values = size._asdict() | given
     if "heads" not in given:
         values["heads"] = fitting_heads(values["width"], size.heads)
     elif "width" not in given:
         values["width"] = round_up(size.width, 2 * given["heads"])
-    batch = size.batch
-    if longest_context:
-        if "context" not in given:
-            values["context"] = max(min(size.context, longest_context), given.get("first_context", 0))
-            if values["context"] > FIRST_CONTEXT:
-                values.setdefault("first_context", FIRST_CONTEXT)
-        batch = math.ceil(size.batch * size.context / values["context"])
-    if "batch" not in given:  # Equal shards keep every worker busy.
-        values["batch"] = round_up(batch, shards)
+    if "context" not in given:
+        values["context"] = max(size.context, given.get("first_context", 0))
+        values.setdefault("first_context", FIRST_CONTEXT if is_rung else 0)
+    if "batch" not in given:
+        batch = math.ceil(size.batch * size.context / values["context"]) if is_rung else size.batch
+        values["batch"] = round_up(batch, shards)  # Equal shards keep every worker busy.
     values.setdefault("shards", min(shards, values["batch"]))
     values |= dict.fromkeys(("steps", "lr", "log_every"), 1)
     unchosen = ("lr_min", "warmup", "weight_decay", "dropout", "eval_every", "save_every", "samples")
@@ -81,19 +98,15 @@ def draft_of(size: Size, given: dict[str, Any], shards: int, longest_context: in
     return Settings(**values)
 
 
-def useful_context(corpus: Corpus) -> int:
-    """No token sees beyond its document, so twice a usual document's length will do."""
-    stream = corpus.train.open()
-    starts = range(0, len(stream), max(2000, len(stream) // 50))  # A list may be sorted by length.
-    sample = [token for start in starts for token in stream[start : start + 2000]]
-    length = len(sample) / max(1, sample.count(corpus.vocabulary.bos))
-    return max(FIRST_CONTEXT, 1 << math.ceil(math.log2(2 * length)))
-
-
 def fitting_heads(width: int, wanted: int) -> int:
     """The count nearest to `wanted` that gives each head an even share of the width."""
     fitting = [heads for heads in range(1, 257) if width % (2 * heads) == 0]
     return min(fitting, key=lambda heads: abs(math.log(heads / wanted)), default=1)
+
+
+def power_of_two(most: float) -> int:
+    """The largest that is not above `most`."""
+    return 1 << max(0, int(most).bit_length() - 1)
 
 
 def round_up(number: int, unit: int) -> int:
