@@ -65,9 +65,9 @@ def main() -> None:
         arguments.folder.mkdir(parents=True, exist_ok=True)
         write_text(text)
     runs = {
-        "small": ["--steps", 500],
+        "small": ["--layers", 2, "--steps", 500],
         "large": ["--data", text, *LONG.split()],
-        "large-lines": ["--data", text, "--lines", "--steps", 100],
+        "large-lines": ["--data", text, "--lines", "--layers", 2, "--steps", 100],
     }
     print(machine())
     for name, options in runs.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distgpt.launching.forecast import Forecast
-from distgpt.launching.session import plan_training, run_training
+from distgpt.launching.session import open_session, run_training
 from distgpt.runs.checkpoint import Description
 from distgpt.runs.folder import Tell
 from distgpt.runs.journal import Record
@@ -79,7 +79,10 @@ def dry_run(
     **options: Any,
 ) -> Forecast:
     """The settings that `train` would use, and how long it would take. Trains nothing."""
-    return plan_training(options | {"data": data}, *_places(run, resume, init_from), listener, sampler)
+    folder, source, parent = _places(run, resume, init_from)
+    asked = {"run": folder, "resume": source, "init_from": parent, "dry_run": True}
+    with open_session(options | {"data": data}, listener, sampler, **asked) as session:
+        return session.forecast(folder, source, parent)
 
 
 def _places(

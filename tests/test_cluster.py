@@ -294,3 +294,12 @@ def test_the_wrong_launcher_is_refused(cluster, count):
     lie = os.environ | LOOPBACK | {count: "4"}
     errors = distgpt(*cluster.words(), launch=LAUNCH, status=2, env=lie).stderr
     assert "started 4 tasks, but" in errors and "(MPICH" in errors and not cluster.run.exists()
+
+
+def test_a_dry_run_plans_for_all_ranks_and_speaks_once(sentences, tmp_path):
+    words = ["--data", sentences, "--time", "1m", "--workers", 1, "--run", tmp_path / "run", "--dry-run"]
+    told = distgpt(
+        *words, launch=[MPIEXEC, "-iface", "lo", "-n", "3", *LAUNCH], env=os.environ | LOOPBACK
+    ).stdout
+    assert told.count("Chosen:") == 1 and "ranks 3, workers 1, shards 3" in told
+    assert not (tmp_path / "run").exists()

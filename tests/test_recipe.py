@@ -7,7 +7,7 @@ import pytest
 
 from distgpt.errors import NoRoomError
 from distgpt.model.parameters import parameter_count
-from distgpt.recipe.choice import MOST_PASSES, choose
+from distgpt.recipe.choice import choose
 from distgpt.recipe.sizes import PRESETS
 from distgpt.text.corpus import Corpus, Stream
 from distgpt.text.vocabulary import Vocabulary
@@ -58,7 +58,7 @@ def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus)
     choice = choose({"data": ("text",), "workers": 2, "time": 8 * HOUR}, text, 2, step_seconds)
     night = choice.settings
     assert night.steps * step_seconds(night) < HOUR
-    assert passes(night, text) == pytest.approx(MOST_PASSES, rel=0.05)
+    assert passes(night, text) == pytest.approx(25, rel=0.05)
     assert "finish early" in choice.explanation[1]
     assert replace(chosen(text, time=168 * HOUR), time=night.time) == night
     assert chosen(text, time=60).steps is None
@@ -80,7 +80,7 @@ def test_a_night_on_a_library_keeps_sixteen_workers_busy(corpus):
 def test_without_a_limit_the_length_suits_the_text_and_not_the_machine(corpus, given):
     essay, library = corpus(20_000), corpus(300 * 10**6)
     short, long = (chosen(text, seconds=None, **given) for text in (essay, library))
-    assert passes(short, essay) < 1.05 * MOST_PASSES and short.dropout > 0
+    assert passes(short, essay) < 1.05 * 50 and short.dropout > 0
     assert passes(long, library) > 0.95 and long.dropout == 0
 
 

@@ -47,31 +47,18 @@ def run_training(
     sampler: Sampler | None = None,
 ) -> Finished:
     """Train to the end, or raise. `options` are those of `Settings` that the user gave."""
-    with _session(options, listener, sampler, run=run, resume=resume, init_from=init_from) as session:
+    with open_session(options, listener, sampler, run=run, resume=resume, init_from=init_from) as session:
         if not session.ranks.leads:
             return session.follow()
         source = session.find_source(run, resume)
         return session.begin(run, init_from) if source is None else session.resume(source, run)
 
 
-def plan_training(
-    options: Mapping[str, Any],
-    run: Path | None = None,
-    resume: Path | bool = False,
-    init_from: Path | None = None,
-    listener: Listener | None = None,
-    sampler: Sampler | None = None,
-) -> Forecast:
-    """What `run_training` would do. No run's folder is made or touched."""
-    asked = {"run": run, "resume": resume, "init_from": init_from, "dry_run": True}
-    with _session(options, listener, sampler, **asked) as session:
-        return session.forecast(run, resume, init_from)
-
-
 @contextmanager
-def _session(
+def open_session(
     options: Mapping[str, Any], listener: Listener | None, sampler: Sampler | None, **asked: object
 ) -> Iterator["Session"]:
+    """`asked` is the rest of what all ranks of a cluster must agree on."""
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(StopRequest().listening())
         if has_company():
@@ -118,6 +105,7 @@ class Session:
         return found
 
     def forecast(self, run: Path | None, resume: Path | bool, init_from: Path | None) -> Forecast:
+        """What training would do. No run's folder is made or touched."""
         forecast = None
         if not self.ranks.leads:
             followed_run(self.ranks.share(cast(Any, None))[0], self.typed, self.sampler, self.recorder)

@@ -33,16 +33,15 @@ class Stopwatch:
 
     def __init__(self, corpus: Corpus, place: Place, tell: Tell) -> None:
         self.corpus, self.place, self.tell = corpus, place, tell
-        self._known: dict[object, float] = {}
+        self._known: dict[object, tuple[float, float]] = {}
 
     def step_seconds(self, settings: Settings) -> float:
         """On average over a run. Raises NoRoomError if there could be no such run."""
-        shape = settings.shape(len(self.corpus.vocabulary))
-        key = shape, settings.first_context, settings.batch
-        if key not in self._known:
-            require_room(settings, shape, self.place)
-            self._known[key] = self._estimate(settings)
-        return self._known[key]
+        shards, cores = self._shards_and_cores(settings)
+        window, update = self._timed(settings)
+        gradient = window * math.ceil(settings.batch / settings.shards) * math.ceil(shards / cores)
+        update *= (shards + 6) / 7 / cores / self.place.ranks  # It reads each shard, and six other vectors.
+        return CROWDING * (gradient + update) + MESSAGE_SECONDS * (shards + cores)
 
     def seconds_left(self, settings: Settings, progress: Progress) -> float:
         """Of training, validations included."""
@@ -50,16 +49,24 @@ class Stopwatch:
         if settings.steps:
             steps = settings.steps - progress.step
             validations = 1 + (steps // settings.eval_every if settings.eval_every else 0)
-            steps_worth = steps + validations * validation_steps(settings, self.corpus.validation.length)
-            by_steps = steps_worth * self.step_seconds(settings)
+            by_steps = steps * self.step_seconds(settings) + validations * self._validation_seconds(settings)
         return 0 if progress.finished else min(by_steps, (settings.time or math.inf) - progress.seconds)
 
-    def _estimate(self, settings: Settings) -> float:
-        window, update = self._measure(settings)
-        cores, shards = min(settings.workers, usable_cores()), len(self.place.part(settings.shards))
-        gradient = window * math.ceil(settings.batch / settings.shards) * math.ceil(shards / cores)
-        update *= (shards + 6) / 7 / cores / self.place.ranks  # It reads each shard, and six other vectors.
-        return CROWDING * (gradient + update) + MESSAGE_SECONDS * (shards + cores)
+    def _validation_seconds(self, settings: Settings) -> float:
+        windows = settings.batch * validation_steps(settings, self.corpus.validation.length)
+        return windows * self._timed(settings)[0] / self._shards_and_cores(settings)[1] / self.place.ranks
+
+    def _shards_and_cores(self, settings: Settings) -> tuple[int, int]:
+        """Of this rank."""
+        return len(self.place.part(settings.shards)), min(settings.workers, usable_cores())
+
+    def _timed(self, settings: Settings) -> tuple[float, float]:
+        shape = settings.shape(len(self.corpus.vocabulary))
+        key = shape, settings.first_context, settings.batch
+        if key not in self._known:
+            require_room(settings, shape, self.place)
+            self._known[key] = self._measure(settings)
+        return self._known[key]
 
     def _measure(self, settings: Settings) -> tuple[float, float]:
         """The seconds for one window's gradient, and for the update from one shard."""

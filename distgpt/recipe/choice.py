@@ -20,7 +20,6 @@ from distgpt.text.corpus import Corpus
 TOKENS_A_PARAMETER = 8  # With fewer, a smaller model gets further in the same time.
 FADING_PASSES = 20  # Each pass teaches less than the one before: after so many, 1/e of what the first did.
 SHORTEST_PASS = 250_000  # tokens. A model needs some steps to learn from even the smallest text.
-MOST_PASSES = 50  # More would only memorise.
 
 UNTIMED_TOKENS = 4e6, 3e8  # Without --time or --steps a run is one pass, but within these.
 UNTIMED_TOKENS_A_PARAMETER = 16  # Nobody has offered us any time, so take less of it.
@@ -30,6 +29,11 @@ TOLD = (*Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay",
 
 StepSeconds = Callable[[Settings], float]
 """How long a step with these settings takes on this machine."""
+
+
+def most_passes(text: int) -> int:
+    """More would only memorise. That is 50 up to 100 kB, and 25 from 1 MB on, whose models are far larger."""
+    return round(min(50, max(25, 50 * (1e5 / text) ** 0.3)))
 
 
 class Choice(NamedTuple):
@@ -106,7 +110,7 @@ class Chooser:
         return draft.time / self.step_seconds(draft) if draft.time else math.inf
 
     def step_limit(self, draft: Settings) -> int | None:
-        most = MOST_PASSES * self.text / draft.step_tokens
+        most = most_passes(self.text) * self.text / draft.step_tokens
         if not draft.time:
             steps = max(self.untimed_tokens / draft.step_tokens, 0 if self.sizes_model else UNTIMED_STEPS)
             return math.ceil(two_digits(min(steps, most)))
@@ -117,9 +121,8 @@ class Chooser:
         amount = f"{two_digits(effort.tokens):,.0f} tokens ({effort.passes:,.1f} passes)"
         if settings.steps == effort.steps and "steps" not in self.given:
             if settings.time:
-                return (
-                    f"more than {MOST_PASSES} passes would only memorise the text, so it will finish early."
-                )
+                passes = most_passes(self.text)
+                return f"more than {passes} passes would only memorise the text, so it will finish early."
             return f"without --time or --steps, this text gets {amount}."
         if self.sizes_model:
             return f"this machine has time for about {amount}, and a larger model would need more."

@@ -1,0 +1,52 @@
+"""What the rules choose for larger texts and machines than this one. Nothing is trained.
+
+Steps are timed on one core here, and then shared out among cores that this machine may not have.
+"""
+
+from unittest import mock
+
+from harness import SCRATCH, SHAPES, machine, table, text_for
+
+from distgpt.cluster.place import ALONE
+from distgpt.launching import speed
+from distgpt.model.parameters import parameter_count
+from distgpt.options import duration, spell_duration
+from distgpt.recipe.choice import choose
+from distgpt.runs.checkpoint import Progress
+from distgpt.text.corpus import TextOptions, prepare
+from distgpt.training.tasks import memory_needed
+
+CASES = ((1, "10m", 2), (1, "8h", 16), (30, "1h", 8), (300, None, 16), (300, "8h", 2), (300, "8h", 16))
+
+
+def main() -> None:
+    print(machine())
+    shape_heading = "Layers, width, context, batch"
+    row = table(
+        "MB", "Time", "Cores", shape_heading, "Parameters", "Steps", "Passes", "lr", "Takes", "Memory"
+    )
+    for megabytes, time, cores in CASES:
+        corpus = prepare([text_for(SHAPES["small"], megabytes * 10**6)], TextOptions(), SCRATCH / "tokens")
+        given = {"data": ("text",), "workers": cores} | ({"time": duration(time)} if time else {})
+        stopwatch = speed.Stopwatch(corpus, ALONE, print)
+        with mock.patch.object(speed, "usable_cores", return_value=cores):
+            settings = choose(given, corpus, cores, stopwatch.step_seconds).settings
+            seconds = stopwatch.seconds_left(settings, Progress())
+            steps = min(settings.steps or float("inf"), seconds / stopwatch.step_seconds(settings))
+        shape = settings.shape(len(corpus.vocabulary))
+        row(
+            megabytes,
+            time or "none",
+            cores,
+            f"{settings.layers}, {settings.width}, {settings.context}, {settings.batch}",
+            f"{parameter_count(shape) / 1e6:.1f} M",
+            f"{steps:,.0f}",
+            f"{steps * settings.step_tokens / corpus.train.length:.2g}",
+            f"{settings.lr:g}",
+            spell_duration(seconds),
+            f"{memory_needed(settings, shape) / 1e9:.1f} GB",
+        )
+
+
+if __name__ == "__main__":
+    main()
