@@ -99,17 +99,17 @@ def look_back(weights: Floats, shape: Shape) -> None:
     tokens, half = ends_of(weights, shape).tokens, shape.width // shape.heads // 2
     for i in range(tokens.rows * tokens.cols):
         tokens.data[i] += 0.1
-    for layer in range(shape.layers):
-        qkv, share = block_of(weights, shape, layer).qkv, 4 / shape.width
-        for i in range(shape.width):
-            for head in range(shape.heads):
-                query, key = row(qkv, i)[2 * half * head :], row(qkv, i)[shape.width + 2 * half * head :]
-                for j in range(
-                    (3 * half + 7) // 8
-                ):  # The other pairs turn too slowly to tell neighbours apart.
-                    query[j] += share
-                    key[j] += share * math.cos(turn_of(j, half))
-                    key[half + j] += share * math.sin(turn_of(j, half))
+    share = 4 / shape.width
+    for j in range((3 * half + 7) // 8):  # The other pairs turn too slowly to tell neighbours apart.
+        cos, sin = math.cos(turn_of(j, half)), math.sin(turn_of(j, half))
+        for layer in range(shape.layers):
+            qkv = block_of(weights, shape, layer).qkv
+            for i in range(shape.width):
+                values = row(qkv, i)
+                for query in range(j, shape.width, 2 * half):  # this pair's place in each head
+                    values[query] += share
+                    values[shape.width + query] += share * cos
+                    values[shape.width + query + half] += share * sin
 
 
 def draw(out: Matrix, key: int, deviation: float) -> None:
