@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from distgpt.engine.target import this_machine
 from distgpt.training.machine import usable_cores
 
 HERE = Path(__file__).resolve().parent
@@ -37,7 +38,7 @@ class Workload:
     lines: bool = False
     length: int = 0  # of a sample
 
-    def but(self, **changes: Any) -> "Workload":
+    def but(self, **changes: Any) -> Workload:
         return dataclasses.replace(self, **changes)
 
     def options(self, characters: int = 300_000) -> list[object]:
@@ -84,14 +85,12 @@ def text_for(load: Workload, characters: int, every_letter: bool = True) -> Path
     return path
 
 
-def start_distgpt(
-    *words: object, launch: Sequence[str] = LAUNCH, **variables: str
-) -> "subprocess.Popen[str]":
+def start_distgpt(*words: object, launch: Sequence[str] = LAUNCH, **variables: str) -> subprocess.Popen[str]:
     command, pipe = [*launch, *map(str, words)], subprocess.PIPE
     return subprocess.Popen(command, env=ENVIRONMENT | variables, stdout=pipe, stderr=pipe, encoding="utf-8")
 
 
-def output_of(process: "subprocess.Popen[str]") -> str:
+def output_of(process: subprocess.Popen[str]) -> str:
     out, errors = process.communicate()
     if process.returncode:
         raise SystemExit(errors)
@@ -197,8 +196,6 @@ def alternate(sides: Sequence[Callable[[], float]], rounds: int) -> list[float]:
 
 
 def machine() -> str:
-    from distgpt.engine.target import this_machine
-
     info = Path("/proc/cpuinfo")
     names = [
         line.split(": ")[1]

@@ -1,5 +1,7 @@
 """The Python API, which the command line uses too. It prints nothing. See docs/python-api.md."""
 
+__lazy_modules__ = ["distgpt.use.report"]
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from distgpt.training.listener import Listener
 from distgpt.training.tasks import Sampler
 from distgpt.use.arguments import AnyPath, as_path, silent
 from distgpt.use.listeners import listeners_for
+from distgpt.use.report import write_report
 from distgpt.use.trained import TrainedModel, load_model
 
 __all__ = ["Forecast", "Run", "TrainedModel", "dry_run", "load", "report", "train"]
@@ -112,7 +115,5 @@ def report(
     tell: Tell = silent,
 ) -> Path:
     """Write one HTML page about a run, finished or not. Returns its path: by default, in the run's folder."""
-    from distgpt.use.report import write_report
-
     model = load(run, checkpoint=checkpoint, engine=engine, tell=tell)
     return write_report(model, None if out is None else as_path(out, "out"), prompt)

@@ -12,37 +12,37 @@ from pathlib import Path
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 HELD = (("total_rss", "total_shmem"), ("anon", "shmem"))  # in `memory.stat`, of cgroup versions 1 and 2
-
-
-def available() -> bool:
-    return sys.platform == "linux" and hasattr(os, "memfd_create")
+IS_LINUX = sys.platform == "linux"
 
 
 def request_amx() -> bool:
     """Ask for the AMX registers, as each process must. A kernel or a sandbox may refuse."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return available() and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    return IS_LINUX and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def die_with_parent() -> None:
     """Be killed when the parent ends. Unlike watching a pipe, this also works on a frozen process."""
-    if available():
+    if IS_LINUX:
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def nameless_file(size: int) -> int | None:
     """A descriptor of memory that has no name, and so cannot leak or be deleted under its users."""
-    if not available():
+    # Through libc, because many builds of CPython, conda's among them, have no `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if IS_LINUX else None
+    close_on_exec = 1
+    descriptor = int(create(b"distgpt", close_on_exec)) if create else -1
+    if descriptor < 0:  # An old libc lacks the call, and a sandbox may refuse it.
         return None
-    descriptor = os.memfd_create("distgpt")
     os.posix_fallocate(descriptor, 0, size)  # An error now is better than SIGBUS later.
     return descriptor
 
 
 def huge_pages(size: int) -> mmap.mmap | None:
     """Private memory in 2 MB pages, where the kernel has them: matrices then miss the TLB far less."""
-    if not available():
+    if not IS_LINUX:
         return None
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
@@ -51,12 +51,12 @@ def huge_pages(size: int) -> mmap.mmap | None:
 
 
 def allowed_cpus() -> frozenset[int] | None:
-    return frozenset(os.sched_getaffinity(0)) if available() else None
+    return frozenset(os.sched_getaffinity(0)) if IS_LINUX else None
 
 
 def allowed_cores() -> int | None:
     """The physical cores behind the CPUs that this process may run on."""
-    if not available():
+    if not IS_LINUX:
         return None
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     try:
@@ -85,7 +85,7 @@ def cpu_limit() -> float | None:
 
 def _limits(controller: str, version2: str, version1: str) -> Iterator[tuple[Path, list[str]]]:
     """Each cgroup that sets a limit, from this process's own upwards, with the words in the named files."""
-    if not (available() and MEMBERSHIP.exists()):
+    if not (IS_LINUX and MEMBERSHIP.exists()):
         return
     for line in MEMBERSHIP.read_text().splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,12 +1,15 @@
 """How an option is declared: once, as a field of a dataclass. Its flag, help and checks come from there."""
 
+__lazy_modules__ = ["difflib", "subprocess"]
+
 import dataclasses
+import difflib
 import math
 import os
 import re
 import shlex
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from distgpt.errors import InputError
@@ -54,8 +57,9 @@ class Option:
             return None
         try:
             return self._converted(value)
-        except (TypeError, ValueError, OverflowError):
-            raise InputError(f"{flag(name)} must be {self.expected()}, not {value!r:.60}.") from None
+        except TypeError, ValueError, OverflowError:
+            hint = suggestion(value, self.choices) if isinstance(value, str) else ""
+            raise InputError(f"{flag(name)} must be {self.expected()}, not {value!r:.60}.{hint}") from None
 
     def _converted(self, value: Any) -> Any:
         if self.kind is paths:
@@ -96,11 +100,17 @@ def options_of(owner: Any) -> dict[str, Option]:
     return {field.name: field.metadata["option"] for field in dataclasses.fields(owner)}
 
 
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """The end of an error message: the known word that is most like the wrong one, if any is."""
+    close = difflib.get_close_matches(wrong[:100], list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
 def accepted(owner: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """Some of a dataclass's options, checked and in their stored form."""
     known = options_of(owner)
     if unknown := sorted(values.keys() - known.keys()):
-        raise InputError(f"There is no option {unknown[0]!r:.60}.")
+        raise InputError(f"There is no option {unknown[0]!r:.60}.{suggestion(unknown[0], known)}")
     return {name: known[name].accept(name, value) for name, value in values.items()}
 
 

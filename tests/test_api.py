@@ -101,8 +101,8 @@ def test_the_callback_gets_each_logged_step_and_the_caller_keeps_its_state(sente
             options = QUICK | {"steps": 6, "log_every": 2}
             run = api.train(str(sentences), run=str(tmp_path), callback=records.append, **options)
             model = api.load(str(tmp_path))
-            model.evaluate(), model.sample(length=3), model.attention("O")
-            unfinished = model.stream()
+            model.evaluate(), model.sample(length=3, seed=1), model.attention("O")
+            unfinished = model.stream(seed=1, temperature=0)
             next(unfinished)
             assert state() == before and dict(os.environ) == environment
     finally:
@@ -130,7 +130,7 @@ def test_a_stream_is_the_first_sample_one_character_at_a_time(stream_run):
     model = api.load(stream_run)
     pieces = list(model.stream("O gato", seed=5, length=80))
     assert len(pieces) == 80 and ["O gato" + "".join(pieces)] == model.sample("O gato", seed=5, length=80)
-    assert len(next(model.stream(length=10**8))) == 1
+    assert len(next(model.stream(length=10**8, seed=5))) == 1
 
 
 @pytest.mark.parametrize(

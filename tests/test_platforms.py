@@ -19,12 +19,13 @@ sys.modules.update(dict.fromkeys(["numpy", "scipy", "numba", "llvmlite"]))
 """
 
 NO_LINUX = """
-import os, select, signal, psutil
+import os, select, signal
+import distgpt.linux
+distgpt.linux.IS_LINUX = False
 for module, names in [
-    (os, "memfd_create posix_fallocate sched_getaffinity sched_setaffinity sched_yield fork"),
+    (os, "posix_fallocate sched_yield fork"),
     (select, "poll epoll"),
     (signal, "SIGUSR1 SIGHUP"),
-    (psutil.Process, "cpu_affinity"),
 ]:
     for name in names.split():
         if hasattr(module, name):
@@ -36,7 +37,7 @@ def starting_with(code, folder):
     """An environment in which every Python process, workers too, runs `code` first."""
     (folder / "site").mkdir()
     (folder / "site" / "sitecustomize.py").write_text(code)
-    return os.environ | {"PYTHONPATH": str(folder / "site")}
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder / "site"), str(ROOT)])}
 
 
 def test_the_python_engine_needs_no_numerical_library(sentences, tmp_path):
@@ -108,7 +109,7 @@ def test_a_checkout_keeps_its_files_beside_launch_py(tmp_path):
 
 
 def test_installed_from_a_wheel_it_works_in_the_current_folder(tmp_path):
-    pytest.importorskip("setuptools", "70.1")
+    pytest.importorskip("setuptools")
     source, site, here = tmp_path / "source", tmp_path / "site", tmp_path / "here"
     shutil.copytree(ROOT / "distgpt", source / "distgpt")
     for name in ("README.md", "pyproject.toml"):

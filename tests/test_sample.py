@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import secrets
 from collections import Counter
 
 import pytest
@@ -74,13 +75,15 @@ def test_the_narrowest_choice_is_greedy(stream_run, option):
     assert as_json("sample", stream_run, *words) == {"samples": greedy}
 
 
-def test_a_seed_repeats_the_samples_and_none_does_not(lines_run):
+def test_a_seed_repeats_the_samples_and_none_does_not(lines_run, monkeypatch):
     model = api.load(lines_run)
     samples = model.sample(seed=7, count=70)
     assert len(set(samples)) > 60
     assert distgpt("sample", lines_run, "--seed", 7).stdout.splitlines() == samples[:20]
     assert model.sample(seed=8) != samples[:20]
-    assert model.sample() != model.sample()
+    fresh_seeds = iter([7, 8])
+    monkeypatch.setattr(secrets, "randbits", lambda _: next(fresh_seeds))
+    assert model.sample() == samples[:20] != model.sample()
 
 
 def test_length_counts_from_the_prompts_end(stream_run):

@@ -234,7 +234,8 @@ def test_unusual_texts_train_with_more_workers_than_windows(tmp_path, text):
         (["--shards", 9], "--shards 9 must not be above --batch 4"),
         (["--dropout", 1], "--dropout must be"),
         (["--precision", "fp8"], "--precision must be one of"),
-        (["--wrokers", 2], "--wrokers"),
+        (["--wrokers", 2], "--wrokers 2. Did you mean --workers?"),
+        (["--arch", "rop"], "Did you mean rope?"),
     ],
 )
 def test_what_makes_no_sense_is_refused_by_name(sentences, tmp_path, words, cause):

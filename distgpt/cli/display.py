@@ -1,8 +1,12 @@
 """What training looks like: a progress bar in a terminal, and plain lines anywhere else."""
 
+__lazy_modules__ = ["rich"]
+
 import math
 import time
 from typing import Any, TextIO
+
+from rich import console, progress
 
 from distgpt.options import spell_duration
 from distgpt.printable import printable
@@ -43,8 +47,6 @@ class Bar(Lines):
             super().note(text)
 
     def began(self, run: Running) -> None:
-        from rich import console, progress
-
         super().began(run)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),

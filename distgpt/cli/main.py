@@ -1,25 +1,49 @@
 """The entry point: reads the command, runs it, and turns what it raises into a message and a status."""
 
-import importlib
+__lazy_modules__ = [  # A command loads only what it needs.
+    "distgpt.cli.attention",
+    "distgpt.cli.commands",
+    "distgpt.cli.slurm",
+    "distgpt.cli.status",
+    "distgpt.cli.train",
+]
+
+import argparse
 import os
 import sys
 
+from distgpt.cli.attention import attention
+from distgpt.cli.commands import dataset, evaluate, export, report, sample
 from distgpt.cli.output import discard, explain, tell, use_utf8
 from distgpt.cli.parser import parse
+from distgpt.cli.slurm import slurm
+from distgpt.cli.status import status
+from distgpt.cli.train import train
 from distgpt.options import Program
 
-# Each is imported only when it is needed.
-COMMANDS = {
-    "train": "train.train",
-    "sample": "commands.sample",
-    "eval": "commands.evaluate",
-    "attention": "attention.attention",
-    "report": "commands.report",
-    "export": "commands.export",
-    "dataset": "commands.dataset",
-    "status": "status.status",
-    "slurm": "slurm.slurm",
-}
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    match arguments.command:
+        case "train":
+            return train(arguments)
+        case "status":
+            return status(arguments)
+        case "sample":
+            sample(arguments)
+        case "eval":
+            evaluate(arguments)
+        case "attention":
+            attention(arguments)
+        case "report":
+            report(arguments)
+        case "export":
+            export(arguments)
+        case "dataset":
+            dataset(arguments)
+        case "slurm":
+            slurm(arguments)
+    return 0
 
 
 def main() -> int:
@@ -27,13 +51,11 @@ def main() -> int:
     if sys.argv[0].endswith("launch.py"):
         Program.words = ("python", sys.argv[0])
     try:
-        arguments = parse(sys.argv[1:], " ".join(map(os.path.basename, Program.words)))
-        module, function = COMMANDS[arguments.command].split(".")
-        return getattr(importlib.import_module(f"distgpt.cli.{module}"), function)(arguments) or 0
+        return run(parse(sys.argv[1:], " ".join(map(os.path.basename, Program.words))))
     except BrokenPipeError:  # As in `sample | head`: the reader has all that it wants.
         discard(sys.stdout)
         return 0
     except BaseException as error:
-        message, status = explain(error)
+        message, exit_status = explain(error)
         tell(message)
-        return status
+        return exit_status

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from distgpt.errors import InputError
-from distgpt.options import duration, flag, options_of, paths
+from distgpt.options import duration, flag, options_of, paths, suggestion
 from distgpt.settings import ENGINES, Sampling, Settings
 
 METAVARS = {int: "N", float: "X", str: "TEXT", duration: "TIME", paths: "PATH"}
@@ -16,6 +16,14 @@ METAVARS = {int: "N", float: "X", str: "TEXT", duration: "TIME", paths: "PATH"}
 class Parser(argparse.ArgumentParser):
     def __init__(self, **details: Any) -> None:
         super().__init__(allow_abbrev=False, **details)
+
+    def parse_known_args(self, *words: Any, **details: Any) -> Any:
+        """argparse suggests a command or a choice for a misspelt one. This does so for flags."""
+        arguments, unknown = super().parse_known_args(*words, **details)
+        if unknown:
+            hint = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+        return arguments, unknown
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}\nSee: {self.prog} --help")

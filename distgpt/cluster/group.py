@@ -9,7 +9,7 @@ import pickle
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from distgpt import linux
 from distgpt.cluster.link import Link
@@ -17,8 +17,6 @@ from distgpt.cluster.place import Place
 from distgpt.cluster.ranks import Ranks
 from distgpt.errors import DistgptError, InputError, RankLostError, StoppedError
 from distgpt.model.matrix import Floats
-
-T = TypeVar("T")
 
 
 class Message(NamedTuple):
@@ -44,14 +42,14 @@ class Group(Ranks):
     def name(self, rank: int) -> str:
         return self.link.name(rank)
 
-    def share(self, value: T) -> list[T]:
+    def share[T](self, value: T) -> list[T]:
         self._deliver()
         messages = self._round(value, None)
         if failure := self._first_failure(messages):
             raise failure
         return [message.value for message in messages]
 
-    def joined(self, values: list[T]) -> list[T]:
+    def joined[T](self, values: list[T]) -> list[T]:
         return [value for some in self.share(values) for value in some]
 
     def exchange(self, vector: Floats | None, inbox: Sequence[Floats]) -> None:

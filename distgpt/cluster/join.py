@@ -55,7 +55,7 @@ def _load_mpi(tasks: str) -> Any:
         from mpi4py import MPI
     except ModuleNotFoundError:
         cause, cure = "is not installed", "pip install mpi4py"
-    except (ImportError, RuntimeError, OSError):
+    except ImportError, RuntimeError, OSError:
         cause, cure = "cannot load an MPI library", "Load the cluster's MPI module"
     else:
         return MPI

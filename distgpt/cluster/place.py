@@ -9,7 +9,7 @@ class Place(NamedTuple):
     rank: int
     ranks: int
 
-    def everyone(self) -> list["Place"]:
+    def everyone(self) -> list[Place]:
         return [Place(rank, self.ranks) for rank in range(self.ranks)]
 
     def part(self, count: int) -> range:

@@ -5,12 +5,9 @@ Every rank must make the same calls in the same order. Rank 0, the leader, print
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from distgpt.cluster.place import ALONE
 from distgpt.model.matrix import Floats
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -25,11 +22,11 @@ class Ranks:
     def name(self, rank: int) -> str:
         return f"Rank {rank}"
 
-    def share(self, value: T) -> list[T]:
+    def share[T](self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         return [value]
 
-    def joined(self, values: list[T]) -> list[T]:
+    def joined[T](self, values: list[T]) -> list[T]:
         """Every rank's values, one rank after another."""
         return values
 

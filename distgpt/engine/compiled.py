@@ -3,6 +3,8 @@
 Workers load the finished object file with llvmlite alone, so they never pay for importing Numba.
 """
 
+__lazy_modules__ = ["filelock", "platformdirs", "scipy.linalg"]
+
 import ctypes
 import hashlib
 import os
@@ -13,8 +15,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import filelock
 import llvmlite
 import llvmlite.binding as llvm
+import platformdirs
+from scipy.linalg import cython_blas
 
 from distgpt import linux
 from distgpt.engine.interface import flattened, parameter_types
@@ -50,8 +55,6 @@ def code_name(target: Target) -> str:
 
 
 def code_folder() -> Path:
-    import platformdirs
-
     return cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
 
 
@@ -61,8 +64,6 @@ def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
     path = folder / f"{code_name(target)}.o"
     if code := _cached(path):
         return code
-    import filelock
-
     tell("Compiling the model for this CPU. This happens only once.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -164,8 +165,6 @@ def _numbers(values: tuple[Any, ...], out: list[float]) -> list[float]:
 
 
 def _sgemm_address() -> int:
-    from scipy.linalg import cython_blas
-
     capsule = ctypes.py_object(cython_blas.__pyx_capi__["sgemm"])
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)

@@ -1,11 +1,16 @@
 """Choosing an engine and a precision, and running the model's functions with them."""
 
+__lazy_modules__ = ["distgpt.engine.compiled", "threadpoolctl"]
+
 import contextlib
 import mmap
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
+
+import threadpoolctl
 
 from distgpt import linux
+from distgpt.engine.compiled import Library, machine_code
 from distgpt.engine.interface import SCRATCH_FLOATS
 from distgpt.engine.target import BITS, Target, this_machine
 from distgpt.errors import DistgptError
@@ -15,8 +20,6 @@ from distgpt.model.matrix import matrix
 from distgpt.model.parameters import Shape, draw
 from distgpt.model.primitives import Arithmetic, matmul
 from distgpt.model.workspace import Plan, Workspace, workspace_size
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 ITEM_BYTES = {"f": 4, "d": 8, "q": 8}
 HUGE_PAGE = 2 << 20
@@ -28,7 +31,7 @@ class Engine:
 
     name = "python"
 
-    def __getitem__(self, kernel: Kernel) -> Kernel:
+    def __getitem__[Kernel: Callable[..., Any]](self, kernel: Kernel) -> Kernel:
         return kernel
 
     def resolve_precision(self, asked: str, width: int) -> str:
@@ -64,8 +67,6 @@ class CompiledEngine(Engine):
     name = "compiled"
 
     def __init__(self, target: Target, code: bytes) -> None:
-        from distgpt.engine.compiled import Library
-
         self.target, self._code = target, code
         self._library = Library(target, code)
         self._functions: dict[Any, Any] = {}
@@ -73,7 +74,7 @@ class CompiledEngine(Engine):
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledEngine, (self.target, self._code)
 
-    def __getitem__(self, kernel: Kernel) -> Kernel:
+    def __getitem__[Kernel: Callable[..., Any]](self, kernel: Kernel) -> Kernel:
         if kernel not in self._functions:
             self._functions[kernel] = self._library.function(kernel)
         return cast(Kernel, self._functions[kernel])
@@ -105,8 +106,6 @@ class CompiledEngine(Engine):
     def one_thread(self) -> contextlib.AbstractContextManager[Any]:
         if self.target.fp32 != "BLAS":
             return contextlib.nullcontext()
-        import threadpoolctl
-
         return cast(contextlib.AbstractContextManager[Any], threadpoolctl.threadpool_limits(1, "blas"))
 
     def bits(self, precision: str) -> tuple[int, int]:
@@ -117,13 +116,12 @@ def load_engine(name: str, tell: Callable[[str], None] = lambda _: None) -> Engi
     if name == "python":
         return Engine()
     try:
-        from distgpt.engine.compiled import machine_code
+        target = this_machine()
+        return CompiledEngine(target, machine_code(target, tell))
     except ImportError as error:
         raise DistgptError(
             f"The compiled engine cannot start: {error}. --engine python needs no compiler."
         ) from None
-    target = this_machine()
-    return CompiledEngine(target, machine_code(target, tell))
 
 
 def allocate(count: int, item: str = "f") -> Any:

@@ -1,6 +1,10 @@
 """Which instructions multiply matrices on a CPU. This follows from its features, never from a timing."""
 
+__lazy_modules__ = ["llvmlite.binding"]
+
 from typing import NamedTuple
+
+import llvmlite.binding as llvm
 
 from distgpt import linux
 
@@ -35,8 +39,6 @@ def target_for(cpu: str, features: set[str], amx_allowed: bool) -> Target:
 
 
 def this_machine() -> Target:
-    import llvmlite.binding as llvm
-
     try:
         flags = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot list them on every system. The CPU's name implies them.

@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-Value: TypeAlias = Any  # llvmlite has no annotations
+type Value = Any  # llvmlite has no annotations
 
 LANES = 16
 VOID, FLOAT = ir.VoidType(), ir.FloatType()
@@ -34,31 +34,31 @@ BFLOATS = ir.VectorType(BFloat(), 2 * LANES)
 class Number:
     """A 64-bit integer of the function being written: a count, a step in bytes, or an address."""
 
-    def __init__(self, code: "Code", value: Value) -> None:
+    def __init__(self, code: Code, value: Value) -> None:
         self.code, self.value = code, value
 
-    def _with(self, operation: Callable[..., Value], other: "Number | int") -> Value:
+    def _with(self, operation: Callable[..., Value], other: Number | int) -> Value:
         return operation(self.value, other.value if isinstance(other, Number) else I64(other))
 
-    def __add__(self, other: "Number | int") -> "Number":
+    def __add__(self, other: Number | int) -> Number:
         return Number(self.code, self._with(self.code.add, other))
 
-    def __sub__(self, other: "Number | int") -> "Number":
+    def __sub__(self, other: Number | int) -> Number:
         return Number(self.code, self._with(self.code.sub, other))
 
-    def __mul__(self, other: "Number | int") -> "Number":
+    def __mul__(self, other: Number | int) -> Number:
         return Number(self.code, self._with(self.code.mul, other))
 
-    def __floordiv__(self, other: int) -> "Number":
+    def __floordiv__(self, other: int) -> Number:
         return Number(self.code, self._with(self.code.udiv, other))
 
-    def __gt__(self, other: "Number | int") -> Value:
+    def __gt__(self, other: Number | int) -> Value:
         return self._with(lambda a, b: self.code.icmp_signed(">", a, b), other)
 
     def equals(self, other: int) -> Value:
         return self._with(lambda a, b: self.code.icmp_signed("==", a, b), other)
 
-    def at_most(self, other: "Number | int") -> "Number":
+    def at_most(self, other: Number | int) -> Number:
         return Number(self.code, self._with(lambda a, b: self.code.select(self > other, b, a), other))
 
     def pointer(self, kind: Value = I8) -> Value:

@@ -5,7 +5,8 @@ In a cluster the leader decides all that, and the other ranks follow.
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -57,7 +58,7 @@ def run_training(
 @contextmanager
 def open_session(
     options: Mapping[str, Any], listener: Listener | None, sampler: Sampler | None, **asked: object
-) -> Iterator["Session"]:
+) -> Iterator[Session]:
     """`asked` is the rest of what all ranks of a cluster must agree on."""
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(StopRequest().listening())

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
+from copy import replace
 from statistics import harmonic_mean
 
 from distgpt.cluster.place import ALONE, Place

@@ -1,7 +1,8 @@
 """Getting a run ready: a new one, or one from a checkpoint. Refusals come before anything is written."""
 
 import os
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any

@@ -1,11 +1,11 @@
 """Flat buffers, and matrices that are views of them. Nothing here copies a number."""
 
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple
 
 # The annotation is the buffer's item format, as in the `struct` module.
-Floats: TypeAlias = Annotated["memoryview[float]", "f"]
-Integers: TypeAlias = Annotated["memoryview[int]", "q"]
-Tokens: TypeAlias = Annotated["memoryview[int]", "H"]
+Floats = Annotated[memoryview[float], "f"]
+Integers = Annotated[memoryview[int], "q"]
+Tokens = Annotated[memoryview[int], "H"]
 
 
 class Matrix(NamedTuple):

@@ -1,7 +1,6 @@
 """The few operations that an engine may replace with faster ones. These are their definitions."""
 
 import math
-from operator import mul
 from typing import NamedTuple
 
 from distgpt.model.matrix import Floats, Matrix, row, transposed
@@ -20,7 +19,7 @@ def matmul(out: Matrix, a: Matrix, b: Matrix, accumulate: bool, arithmetic: Arit
     for i, left in enumerate(_as_lists(a)):
         result = row(out, i)
         for j, right in enumerate(columns):
-            result[j] = sum(map(mul, left, right), result[j] if accumulate else 0.0)
+            result[j] = math.sumprod(left, right) + (result[j] if accumulate else 0.0)
 
 
 def _as_lists(m: Matrix) -> list[list[float]]:

@@ -174,7 +174,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
         header = json.loads(file.read(length) if length <= LARGEST_HEADER else b"")
         stored = json.loads(header.pop("__metadata__")[KEY])
         is_newer = stored["format"] > FORMAT
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError:
         raise DamagedCheckpointError(
             f"{path} is not a distgpt checkpoint, or its header is damaged."
         ) from None

@@ -120,7 +120,7 @@ class RunFolder:
         kept = every[: 1 if finished else NEWEST_KEPT]
         try:
             steps = [read_description(path).progress.best_step for path in kept]
-        except (OSError, InputError):
+        except OSError, InputError:
             return  # With one of them damaged, the older ones may be needed.
         kept += [self.file_of(step) for step in steps if step is not None]
         for path in every:

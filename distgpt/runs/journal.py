@@ -23,7 +23,7 @@ def whole_records(path: Path) -> Iterator[tuple[Record, int]]:
         for line in file:
             try:
                 record = json.loads(line)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 return
             if not (
                 line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int)

@@ -5,6 +5,8 @@ ignore such a lock, or keep it after its host has died. So the owner also rewrit
 second, and another host believes that heartbeat instead.
 """
 
+__lazy_modules__ = ["filelock"]
+
 import contextlib
 import errno
 import json
@@ -15,6 +17,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import filelock
 import psutil
 
 from distgpt.errors import DistgptError, InputError
@@ -41,7 +44,7 @@ def read_owner(folder: RunFolder) -> dict[str, Any] | None:
             return dict(json.loads(folder.heartbeat.read_bytes()))
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, TypeError):
+        except OSError, ValueError, TypeError:
             time.sleep(0.01)
     return {}
 
@@ -53,7 +56,7 @@ def seems_alive(owner: dict[str, Any]) -> bool:
             return bool(time.time() - owner["beat"] < SILENCE_SECONDS + CLOCK_SKEW_SECONDS)
         process = psutil.Process(owner["pid"])
         return bool(process.status() != psutil.STATUS_ZOMBIE and _birth(process) == owner["birth"])
-    except (psutil.Error, LookupError, TypeError, ValueError):
+    except psutil.Error, LookupError, TypeError, ValueError:
         return False
 
 
@@ -82,8 +85,6 @@ class Ownership:
     """Held for as long as a run is trained. A heartbeat that outlives its owner marks a crash."""
 
     def __init__(self, folder: RunFolder, tell: Tell) -> None:
-        import filelock
-
         self.folder = folder
         self.news: Callable[[], dict[str, Any]] = dict  # what each heartbeat says of the run
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(psutil.Process())}

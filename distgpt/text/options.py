@@ -36,7 +36,7 @@ def find_encoding(name: str) -> webencodings.Encoding:
             return known
         "".encode(name)  # Refuses codecs that are not for text, such as "zip".
         codec = codecs.lookup(name)
-    except (LookupError, ValueError):
+    except LookupError, ValueError:
         raise InputError(
             f"--encoding {name!r} is not a known encoding. Common ones: utf-8, latin-1, cp1252, utf-16."
         ) from None

@@ -10,7 +10,6 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from distgpt.errors import InputError
 from distgpt.files import replace_durably
@@ -23,7 +22,6 @@ MAX_COUNT = 500_000  # Nearer to all that the templates hold, most draws would b
 Slot = Sequence[str]
 Template = tuple[str, Sequence[Slot]]
 """A pattern for `str.format`, and the slots that fill it."""
-T = TypeVar("T")
 
 
 def write_corpus(out: Path, count: int = 85_000, seed: int = 42) -> None:
@@ -50,7 +48,7 @@ def draw_sentences(count: int, seed: int) -> list[str]:
         raise InputError(f"--count must be from 1 to {MAX_COUNT:,}, not {count:,}.")
     generator = random.Random(seed)
 
-    def pick(choices: Sequence[T]) -> T:
+    def pick[T](choices: Sequence[T]) -> T:
         """Of the generator's methods, only `random` is promised to be the same in every Python."""
         return choices[int(generator.random() * len(choices))]
 

@@ -26,7 +26,7 @@ class Survey:
     highest_hash: int = 0
     """With --lines, the least and the greatest hash of a line."""
 
-    def add(self, content: "_Content") -> None:
+    def add(self, content: _Content) -> None:
         self.lengths.append(content.length)
         self.skips.append("")
         self.characters += "".join(sorted(c for c in content.characters if c not in self.characters))

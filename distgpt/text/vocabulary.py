@@ -37,11 +37,11 @@ class Vocabulary:
                 raise InputError(f"The vocabulary lacks {marker}.")
 
     @classmethod
-    def of(cls, characters: Iterable[str]) -> "Vocabulary":
+    def of(cls, characters: Iterable[str]) -> Vocabulary:
         """A new vocabulary: the distinct characters in order, then the markers."""
         return cls((*sorted(set(characters)), BOS, EOS))
 
-    def extended(self, characters: Iterable[str]) -> "Vocabulary":
+    def extended(self, characters: Iterable[str]) -> Vocabulary:
         """Add new characters at the end, so that the ids a model has learnt keep their meaning."""
         return Vocabulary((*self.tokens, *sorted(set(characters).difference(self.tokens))))
 

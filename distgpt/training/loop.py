@@ -1,7 +1,7 @@
 """The training loop. Every rank of a cluster runs it, with the same numbers and the same clock."""
 
 import math
-from dataclasses import replace
+from copy import replace
 from typing import Any
 
 from distgpt.errors import DistgptError

@@ -1,6 +1,7 @@
 """How many CPUs and how much memory this process may really use."""
 
 import math
+import os
 
 import psutil
 
@@ -10,10 +11,7 @@ from distgpt.errors import NoRoomError
 
 def usable_cpus() -> int:
     """Hardware threads, within this process's affinity and its container's quota."""
-    process = psutil.Process()
-    allowed = (
-        len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    )
+    allowed = os.process_cpu_count() or 1
     return max(1, min(allowed, math.ceil(linux.cpu_limit() or allowed)))
 
 

@@ -138,7 +138,7 @@ class Pool:
         """Take a worker's answer, or say what went wrong."""
         try:
             succeeded, answer = worker.pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             worker.process.join(1)
             code = worker.end()
             return f"died ({signal.strsignal(-code)})" if code < 0 else f"died (exit status {code})"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from copy import replace
 
 from distgpt.cluster.ranks import Ranks
 from distgpt.errors import DistgptError

@@ -27,7 +27,7 @@ class StopRequest:
         self._interrupted = math.inf  # when the first Ctrl-C came
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator["StopRequest"]:
+    def listening(self) -> Iterator[StopRequest]:
         before = {}
         for number in stop_signals() if threading.current_thread() is threading.main_thread() else []:
             under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN

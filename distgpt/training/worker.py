@@ -18,7 +18,7 @@ AWAKE_SECONDS = 0.003
 ONE_THREAD = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def work(pipe: "Connection[Any, Any]", job: SharedBytes, memory: SharedBytes) -> None:
+def work(pipe: Connection[Any, Any], job: SharedBytes, memory: SharedBytes) -> None:
     """Answers with (True, result) or (False, cause). The first answer says that the worker is ready."""
     linux.die_with_parent()
     leave_to_server()
@@ -40,7 +40,7 @@ def work(pipe: "Connection[Any, Any]", job: SharedBytes, memory: SharedBytes) ->
             os._exit(1)
 
 
-def _stay_awake(pipe: "Connection[Any, Any]") -> None:
+def _stay_awake(pipe: Connection[Any, Any]) -> None:
     """The next task is usually moments away, and waking a sleeping CPU takes longer than a small step."""
     if hasattr(select, "poll") and hasattr(os, "sched_yield"):
         poll, until = select.poll(), time.perf_counter() + AWAKE_SECONDS

@@ -3,11 +3,10 @@
 import importlib
 import os
 from pathlib import Path
-from typing import TypeAlias
 
 from distgpt.errors import DistgptError, InputError
 
-AnyPath: TypeAlias = str | os.PathLike[str]
+type AnyPath = str | os.PathLike[str]
 
 
 def silent(text: str) -> None:

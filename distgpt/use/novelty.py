@@ -1,10 +1,13 @@
 """How much of what a model writes is not in its text. Each question takes one pass over that text."""
 
+__lazy_modules__ = ["distgpt.use.copying"]
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from distgpt.text.corpus import Corpus, Stream
 from distgpt.text.vocabulary import Vocabulary
+from distgpt.use.copying import longest_common
 from distgpt.use.spelling import spelled
 
 BLOCK = 1 << 20  # tokens
@@ -54,7 +57,5 @@ def new_lines(corpus: Corpus, lines: Sequence[str]) -> NewLines:
 
 
 def copied_passage(corpus: Corpus, passages: Sequence[str]) -> CopiedPassage:
-    from distgpt.use.copying import longest_common
-
     ids = longest_common([corpus.vocabulary.encode(passage) for passage in passages], corpus.train.open())
     return CopiedPassage(corpus.vocabulary.decode(ids))

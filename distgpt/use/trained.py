@@ -1,14 +1,17 @@
 """A model from a checkpoint, ready to write text and to be scored."""
 
+__lazy_modules__ = ["distgpt.use.export"]
+
 import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from distgpt.engine.engines import Engine, load_engine
 from distgpt.errors import InputError
@@ -30,10 +33,9 @@ from distgpt.text.normalize import normalize
 from distgpt.training.machine import require_memory, usable_cores
 from distgpt.use.arguments import AnyPath, as_path
 from distgpt.use.attention import Attention, attention_maps
+from distgpt.use.export import export
 from distgpt.use.ngram import Ngram
 from distgpt.use.novelty import CopiedPassage, NewLines, copied_passage, lines_in, new_lines
-
-Result = TypeVar("Result")
 
 NEW_TRIES = (2, 10, 50)  # samples drawn by the end of each round, for each new line that is wanted
 
@@ -173,8 +175,6 @@ class TrainedModel:
 
     def export(self, format: str, out: AnyPath) -> list[Path]:
         """Write the model as `hf` or `gguf`. Returns the folder, or the file and its Modelfile."""
-        from distgpt.use.export import export
-
         return export(self.checkpoint, format, as_path(out, "out"))
 
     def evaluate(self, data: AnyPath | Sequence[AnyPath] = (), encoding: str | None = None) -> Evaluation:
@@ -210,7 +210,7 @@ class TrainedModel:
         options = replace(options, encoding=encoding or (options.encoding if is_own else "utf-8"))
         return prepare_for_scoring(paths, options, token_cache(), self.vocabulary)
 
-    def _in_parallel(
+    def _in_parallel[Result](
         self, function: Callable[[Any], Result], items: Sequence[Any], abandoned: threading.Event
     ) -> Iterator[Result]:
         """The results in order. Sets `abandoned` if the caller leaves early, as on Ctrl-C."""

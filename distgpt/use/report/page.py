@@ -2,7 +2,7 @@
 
 import math
 from importlib import resources
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 
@@ -19,8 +19,6 @@ from distgpt.use.report.curves import OF_PREFIXES, read_curves, verdict
 from distgpt.use.report.plots import MARKS, curves_picture, map_picture
 from distgpt.use.report.reproduce import reproduction
 from distgpt.use.trained import TrainedModel
-
-Item = TypeVar("Item")
 
 TEMPERATURES = (0, 0.5, 0.8, 1.2)
 LENGTH = 200
@@ -110,7 +108,7 @@ def _writing(model: TrainedModel, prompt: str) -> dict[str, Any]:
     }
 
 
-def _spread(items: list[Item], most: int) -> list[Item]:
+def _spread[Item](items: list[Item], most: int) -> list[Item]:
     """At most so many, evenly from the first to the last."""
     return items if len(items) <= most else [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
 
