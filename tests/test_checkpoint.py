@@ -96,8 +96,8 @@ def test_cut_short_anywhere(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _, stored: stored.update(format=3, sha256="other"), "newer distgpt"),
-        (lambda _, stored: stored.update(format=3, settings=None), "newer distgpt"),
+        (lambda _, stored: stored.update(format=4, sha256="other"), "newer distgpt"),
+        (lambda _, stored: stored.update(format=4, settings=None), "newer distgpt"),
         (lambda _, stored: stored["settings"].update(width=10**12), "--width must be"),
         (lambda _, stored: stored["settings"].update(width=16384, layers=256), "its model needs"),
         (lambda _, stored: stored["progress"].update(step=-1), "step cannot be"),

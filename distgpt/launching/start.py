@@ -165,4 +165,6 @@ def _job(description: Description, corpus: Corpus, sampler: Sampler | None, reco
     precision = engine.resolve_precision(settings.precision, settings.width)
     if settings.precision not in ("auto", precision):
         tell(f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}.")
-    return Job(replace(settings, precision=precision), corpus, engine, sampler, place)
+    return Job(
+        replace(settings, precision=precision), corpus, engine, sampler, place, description.first_format
+    )

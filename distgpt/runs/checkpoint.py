@@ -25,8 +25,8 @@ from distgpt.model.parameters import Shape, named_matrices, parameter_count
 from distgpt.settings import Settings
 from distgpt.text.vocabulary import Vocabulary
 
-FORMAT = 2
-READABLE = (1, 2)  # What format 1 lacks has a default.
+FORMAT = 3
+READABLE = (1, 2, 3)  # What an earlier format lacks has a default.
 KEY = "distgpt"
 LARGEST_HEADER = 16 << 20
 CHUNK = 1 << 20
@@ -70,6 +70,7 @@ class Description:
     fingerprint: str  # of the text
     progress: Progress
     choice: tuple[str, ...] = ()  # lines that say which settings were chosen for the user, and why
+    first_format: int = FORMAT  # when the run began. It keeps that release's split and windows.
 
     @property
     def shape(self) -> Shape:
@@ -186,6 +187,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
             str(stored["fingerprint"]),
             Progress(**stored["progress"]),
             tuple(map(str, stored.get("choice", ()))),
+            int(stored.get("first_format", stored["format"])),
         )
         size, expected = os.fstat(file.fileno()).st_size, 8 + length + 12 * parameter_count(description.shape)
         if size != expected:

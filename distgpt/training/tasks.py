@@ -14,6 +14,7 @@ from distgpt.model.gpt import Gradient, Model, backward, score
 from distgpt.model.matrix import matrix, row
 from distgpt.model.parameters import Shape, parameter_count
 from distgpt.model.workspace import Plan, Workspace, aligned_rows, workspace_size
+from distgpt.runs.checkpoint import FORMAT
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 from distgpt.training.machine import require_memory
@@ -36,6 +37,7 @@ class Job:
     engine: Engine
     sampler: Sampler | None
     place: Place
+    first_format: int = FORMAT  # as in `Description`
 
     @property
     def shape(self) -> Shape:
