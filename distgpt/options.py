@@ -128,11 +128,11 @@ def as_words(values: Mapping[str, Any]) -> list[str]:
     """Options as they are typed."""
     words: list[str] = []
     for name, value in values.items():
-        if value is True:
-            words.append(flag(name))
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
         elif isinstance(value, tuple):
             words += [flag(name), *value] if value else []
-        elif value is not None and value is not False:
+        elif value is not None:
             text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
             words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
     return words

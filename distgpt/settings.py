@@ -132,7 +132,13 @@ class Sampling:
     count: int | None = option(
         int, "samples (default: 20 lines, or one passage)", None, low=1, high=10**7, optional=True
     )
-    length: int = option(int, "the most characters after the prompt", 500, high=10**8)
+    length: int | None = option(
+        int,
+        "the most characters after the prompt (default: 500, or a whole short document)",
+        None,
+        high=10**8,
+        optional=True,
+    )
     temperature: float = option(float, "0 is greedy; higher is more daring", 0.8, high=1e6)
     top_k: int = option(int, "draw among this many likeliest characters; 0: all", 0)
     top_p: float = option(float, "draw among the likeliest that make up this share", 1.0, low=1e-9, high=1)

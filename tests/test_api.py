@@ -221,7 +221,7 @@ def test_resuming_on_more_books_prints_the_command_that_goes_on(sentences, tmp_p
     shutil.copy(sentences, books)
     run = api.train(books, run=tmp_path / "run", steps=2, **QUICK).path
     (books / "new.txt").write_text("Ωμέγα.\n" * 50, encoding="utf-8")
-    refusal = distgpt("--resume", run, "--steps", 4, status=2).stderr
-    words = shlex.split(refusal[refusal.index("--init-from") :].splitlines()[0])
+    output = distgpt("--resume", run, "--steps", 4).stderr
+    words = shlex.split(output[output.index("--init-from") :].splitlines()[0])
     distgpt(*words, "--run", tmp_path / "more", "--steps", 2, "--workers", 1)
     assert "Ω" in api.load(tmp_path / "more").vocabulary.ids

@@ -15,7 +15,7 @@ from support import distgpt, metrics_of
 from distgpt.errors import InputError, StoppedError
 from distgpt.launching import resume, start, texts
 from distgpt.launching.session import run_training
-from distgpt.launching.start import same_corpus
+from distgpt.launching.texts import same_corpus
 from distgpt.runs.folder import RunFolder
 from distgpt.text.portuguese import write_corpus
 from distgpt.training.clock import Clock

@@ -148,7 +148,7 @@ def test_the_share_of_new_lines(overfit_run, monkeypatch):
     result = as_json("sample", overfit_run, "--checkpoint", "last", "--novelty", "--count", 200, "--seed", 1)
     assert 0 < result["new_share"] == sum(line not in trained for line in result["samples"]) / 200 < 1
 
-    monkeypatch.setattr(novelty, "BLOCK", 5)  # Every line straddles two blocks.
+    monkeypatch.setattr("distgpt.text.stream.CHUNK_TOKENS", 5)  # Every line straddles two blocks.
     lines = [*trained, min(held_out), min(trained)[1:], min(trained)[:-1]]
     assert model.novelty(lines) == novelty.NewLines(3 / len(lines), 1 / len(lines))
 

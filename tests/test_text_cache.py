@@ -92,7 +92,7 @@ def test_processes_that_start_together_agree(text, cache):
 
 
 def test_the_next_start_cleans_up_after_a_killed_one(text, cache, tmp_path):
-    process = start(text, cache, "corpus._write_streams = lambda *_: (print(flush=True), input())")
+    process = start(text, cache, "corpus.write_streams = lambda *_: (print(flush=True), input())")
     process.stdout.readline()
     process.kill()
     process.communicate()
@@ -123,14 +123,14 @@ def test_old_versions_go_and_nothing_else_does(text, cache, tmp_path):
 
 
 def test_a_file_that_changes_between_the_passes_is_refused(text, cache, monkeypatch):
-    original, write_streams = text.read_bytes(), corpus_module._write_streams
+    original, write_streams = text.read_bytes(), corpus_module.write_streams
 
     def edit_and_write(*arguments):
         text.write_bytes(b"other text")
-        write_streams(*arguments)
+        return write_streams(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="changed while"):
-        patch.setattr(corpus_module, "_write_streams", edit_and_write)
+        patch.setattr(corpus_module, "write_streams", edit_and_write)
         load(text, cache)
     text.write_bytes(original)
     corpus = load(text, cache)

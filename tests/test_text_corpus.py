@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 
 from distgpt.errors import InputError
-from distgpt.text import holdout, reading
+from distgpt.text import holdout, matching, reading
 from distgpt.text.corpus import TextOptions, prepare, prepare_for_scoring
 from distgpt.text.vocabulary import Vocabulary
 
@@ -85,7 +85,7 @@ def test_spread_takes_a_tenth_in_whole_lines_from_all_parts_of_each_file(write, 
     assert all(150 < by_fifth[fifth] < 250 for fifth in range(5))
 
 
-@pytest.mark.parametrize("length", [100, 300, 50_000])
+@pytest.mark.parametrize("length", [111, 300, 50_000])
 def test_spread_cuts_a_single_line(write, load, length):
     [training], [held] = sides(load(write("a", "x" * (length - 1))))
     assert (len(training), len(held)) == (length - length // 10, length // 10)
@@ -95,7 +95,7 @@ def test_spread_holds_out_some_of_many_tiny_files(write, load, tmp_path):
     for index in range(1000):
         write(f"tiny/{index:04}", f"n{index:04}")
     training, held = sides(load(tmp_path / "tiny"))
-    assert len(held) == 100
+    assert 80 < len(held) < 120
     assert sorted(training + held) == [f"n{index:04}\n" for index in range(1000)]
 
 
@@ -117,7 +117,7 @@ def test_lines_are_documents_and_duplicates_stay_on_one_side(write, load):
 
 def test_two_different_lines_give_both_sides(write, load):
     for index in range(40):
-        lines = [f"{index} {letter * 60}" for letter in "ab"]
+        lines = [f"{index} {letter * 100}" for letter in "ab"]
         training, held = sides(load(write("a", "\n".join(lines)), lines=True))
         assert len(training) == len(held) == 1
 
@@ -136,7 +136,7 @@ def test_random_files_lose_nothing_whatever_the_chunk_size(write, load, monkeypa
         weights = [20, 5, 1, generator.choice([0, 0.02, 1, 10])]
         sizes = [generator.choice([0, 3, 200, 5000]) for _ in range(generator.randint(0, 3))]
         texts = ["a" + "".join(generator.choices("aé🙂\n", weights, k=size)) + "\n" for size in sizes]
-        texts.append("b" * 50 + "\n" + "c" * 50 + "\n")
+        texts.append("b" * 100 + "\n" + "c" * 100 + "\n")
         fingerprints = set()
         for chunk in (generator.randint(3, 300), 1 << 16):
             monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
@@ -247,7 +247,8 @@ def test_scoring_takes_whole_files_and_counts_unknown_characters(write, tmp_path
     [("abcd ", {}), (" ", {"clean": True}), ("abcdefghi" * 9 + "\n", {"lines": True})],
     ids=["one line", "one run of spaces", "lines"],
 )
-def test_memory_does_not_grow_with_the_text(write, load, unit, options):
+def test_memory_does_not_grow_with_the_text(write, load, unit, options, monkeypatch):
+    monkeypatch.setattr(matching, "MOST_INDEXED", 2000)  # The index grows only up to this limit.
     path = write("a", numbered(20) + unit * (6_000_000 // len(unit)))
     tracemalloc.start()
     try:
@@ -326,6 +327,8 @@ def test_links_and_pipes(write, load, tmp_path):
         ("", {}, r"at least 100 characters, and found none.\n  skipped .*a \(empty\)"),
         (" \n" * 200, {}, "found none"),
         ("x" * 98, {}, "at least 100 characters, and found 99"),
+        ("x" * 105, {}, "at least 100 characters, and 96 are left"),
+        ("short\n" + "a long line " * 20, {"lines": True}, "and 6 are left"),
         (b"\x89PNG\0", {}, "a is binary"),
         (numbered(20).encode("utf-16-le"), {}, "--encoding utf-16le"),
         ("same\n" * 100, {"lines": True}, "two different lines"),
@@ -335,7 +338,7 @@ def test_links_and_pipes(write, load, tmp_path):
         ("x", {"encoding": "utf-32"}, "not supported. Convert"),
         ("x", {"holdout": "head"}, "spread or tail"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_unusable_input_is_explained(write, load, content, options, message):
     with pytest.raises(InputError, match=message):
@@ -363,8 +366,29 @@ def test_undecodable_files_come_in_one_message_with_the_cure(write, load):
     first, second = write("a", b"line\n" * 20_000 + b"caf\xe9\n"), write("b", b"\n\na\xe7\xe3o")
     with pytest.raises(InputError) as error:
         load(first, second)
-    assert f"{first}, line 20,001: byte 0xE9\n  {second}, line 3: byte 0xE7" in str(error.value)
+    assert f"{first}, line 20,001: byte 0xE9 in column 4\n  {second}, line 3: byte 0xE7" in str(error.value)
     assert "--encoding" in str(error.value)
     with pytest.raises(InputError, match="Convert") as error:
         load(first, write("c", "ação"))
     assert "--encoding" not in str(error.value)
+
+
+def test_a_stray_byte_in_utf8_gets_a_cure_that_keeps_the_accents(write, load):
+    with pytest.raises(InputError) as error:
+        load(write("a", numbered(50).encode() + "até ".encode() + b"\x92s\n"))
+    assert "line 51: byte 0x92 in column 5" in str(error.value)
+    assert "iconv -c" in str(error.value) and "latin-1" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "cp1252", "cp1250"])
+def test_a_windows_code_page_takes_every_byte(write, load, encoding):
+    corpus = load(write("a", bytes(range(1, 256))), encoding=encoding)
+    assert {"\x81", "\x90", "€"} <= set(corpus.vocabulary.tokens)
+
+
+def test_a_jobs_output_in_the_folder_is_not_text(write, load, tmp_path):
+    text = write("in/a.out", numbered(20))
+    logs = [write(f"in/{name}", "step 1\n") for name in ("books-77.out", "nohup.out", "slurm-77_3.out")]
+    corpus = load(tmp_path / "in")
+    assert (corpus.read, [path for path, _ in corpus.skipped]) == ((text,), logs)
+    assert load(text, logs[1]).read == (text, logs[1])

@@ -40,7 +40,7 @@ def show_samples(samples: Iterable[str], are_lines: bool) -> None:
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    result = model_of(arguments).evaluate(arguments.data, arguments.encoding)
+    result = model_of(arguments).evaluate(arguments.data, arguments.encoding, arguments.lines)
     if result.unknown_chars:
         tell(f"Left out {result.unknown_chars:,} characters that the model's vocabulary lacks.")
     if arguments.json:

@@ -38,7 +38,7 @@ def add_options(parser: Any, owner: Any) -> None:
             groups[option.group] = parser.add_argument_group(option.group)
         details: dict[str, Any] = {"metavar": "|".join(option.choices) or METAVARS.get(option.kind)}
         if option.kind is bool:
-            details = {"action": "store_true", "default": None}
+            details = {"action": argparse.BooleanOptionalAction}
         elif option.kind is paths:
             details |= {"nargs": "+", "action": "extend"}
         has_default = defaults[name] and defaults[name] is not dataclasses.MISSING
@@ -121,6 +121,11 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
         help="(default: the run's held-out text)",
     )
     evaluate.add_argument("--encoding", metavar="TEXT", help="of --data")
+    evaluate.add_argument(
+        "--lines",
+        action=argparse.BooleanOptionalAction,
+        help="each line of --data is a document (default: as trained)",
+    )
 
     attention = model_command("attention", "draw what each head attends to")
     attention.add_argument("--prompt", required=True, metavar="TEXT", help="the text that the model reads")

@@ -61,6 +61,8 @@ def conclude(finished: api.Run) -> None:
         f"Finished {progress.step:,} steps in {spell_duration(progress.seconds)}. "
         f"Best validation loss {loss:.4f} ({loss / math.log(2):.3f} bits), at step {progress.best_step}."
     )
+    if progress.best_step == 0:
+        tell("Training never beat the parent, so that is still the best checkpoint. More text would help.")
     if settings.time and progress.step == settings.steps and "steps" not in finished.description.typed:
         tell("That was early, as more time cannot help with so little text. More text would.")
     if settings.windows == "prefix":

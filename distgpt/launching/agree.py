@@ -31,7 +31,7 @@ def require_same_launch(ranks: Ranks, options: dict[str, Any]) -> None:
 
 def with_option(name: str, value: Any) -> str:
     words = as_words({name: value})
-    return f"with {' '.join(words)}" if words else f"without {flag(name)}"
+    return f"with {' '.join(words)}" if words and value is not False else f"without {flag(name)}"
 
 
 def _source_digest() -> str:

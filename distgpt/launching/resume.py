@@ -22,12 +22,18 @@ PLACES = ("data", "val_data", "encoding")  # These may change as long as the tex
 
 def default_folder(typed: dict[str, Any]) -> Path:
     first = Path(typed["data"][0]) if "data" in typed else built_in_path()
-    return home() / "checkpoints" / ((first.name if first.is_dir() else first.stem).lstrip(".") or "run")
+    return Path.cwd() / "checkpoints" / ((first.name if first.is_dir() else first.stem).lstrip(".") or "run")
 
 
 def newest_run(typed: dict[str, Any]) -> Path | None:
-    """For a bare --resume: the newest run of this data that the options allow, or else the newest at all."""
-    wanted, default = typed.get("data", (str(built_in_path()),)), default_folder(typed)
+    """For a bare --resume. Earlier releases put a checkout's runs there, whatever the current folder."""
+    default = default_folder(typed)
+    return _newest_beside(default, typed) or _newest_beside(home() / "checkpoints" / default.name, typed)
+
+
+def _newest_beside(default: Path, typed: dict[str, Any]) -> Path | None:
+    """The newest run of this data that the options allow, or else the newest at all."""
+    wanted = typed.get("data", (str(built_in_path()),))
     runs = []
     for folder in map(RunFolder, default.parent.glob("*/")):
         if seen := folder.glance():

@@ -12,18 +12,25 @@ from distgpt.cluster.ranks import Ranks
 from distgpt.engine.engines import load_engine
 from distgpt.errors import InputError
 from distgpt.launching.agree import OWN
-from distgpt.launching.inherit import inherited_settings
+from distgpt.launching.inherit import corpus_for_child, inherited_settings
 from distgpt.launching.resume import continued
 from distgpt.launching.speed import Stopwatch
-from distgpt.launching.texts import built_in_text, corpus_of, describe_files
+from distgpt.launching.texts import (
+    built_in_text,
+    corpus_of,
+    describe_files,
+    fine_tuning,
+    same_corpus,
+    settings_here,
+    stored_corpus,
+)
 from distgpt.model.adam import State
 from distgpt.model.parameters import parameter_count
-from distgpt.options import command
 from distgpt.recipe.choice import choose
 from distgpt.runs.checkpoint import Checkpoint, Description, Progress, read_description
-from distgpt.runs.folder import RunFolder, Tell, find_checkpoint
-from distgpt.settings import Settings
+from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.text.corpus import Corpus
+from distgpt.text.sources import NEW
 from distgpt.training.listener import Recorder
 from distgpt.training.machine import require_memory, usable_cores, usable_cpus
 from distgpt.training.tasks import Job, Sampler, require_room
@@ -52,15 +59,25 @@ def new_run(
 ) -> Start:
     parent = find_checkpoint(init_from, "best", recorder.note, ("weights",)) if init_from else None
     given = inherited_settings(parent.description, typed) if parent else typed
-    given = given if "data" in typed else given | built_in_text(recorder.note)
-    corpus = corpus_of(given, parent.description.vocabulary if parent else None)
+    if "data" not in typed:
+        given = given | {"data": built_in_text(recorder.note), "lines": typed.get("lines", True)}
+    corpus, lineage = corpus_for_child(given, parent, recorder.note) if parent else (corpus_of(given), None)
     names = (*sorted(typed), *(["sampler"] if sampler else []))
     given = {"workers": own_cores(recorder.ranks)} | ({"first_context": 0} if sampler else {}) | given
     # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
     most_shards = recorder.ranks.place.ranks * fewest_workers
     stopwatch = Stopwatch(corpus, recorder.ranks.place, recorder.note)
     settings, choice = choose(given, corpus, most_shards, stopwatch.step_seconds, parent is not None)
-    description = Description(settings, names, corpus.vocabulary, corpus.fingerprint, Progress(), choice)
+    description = Description(
+        settings,
+        names,
+        corpus.vocabulary,
+        corpus.fingerprint,
+        Progress(),
+        choice,
+        short_documents=corpus.short_documents,
+        parent=lineage,
+    )
     return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
 
 
@@ -79,7 +96,7 @@ def resumed_run(
         raise InputError(
             f"{run} draws its windows with a sampler, which is never stored. Pass it again, from Python."
         )
-    settings, ranks = _settings_here(description, recorder.note), recorder.ranks.place.ranks
+    settings, ranks = settings_here(description, recorder.note), recorder.ranks.place.ranks
     settings = replace(settings, workers=_workers_here(description, recorder.ranks))
     description = replace(description, settings=settings)
     corpus = same_corpus(description, run)
@@ -88,7 +105,10 @@ def resumed_run(
         recorder.note(
             f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
         )
-    return _on_this_machine(description, corpus, checkpoint.state, sampler, recorder)
+    start = _on_this_machine(description, corpus, checkpoint.state, sampler, recorder)
+    if any(reason == NEW for _, reason in corpus.skipped):
+        recorder.note(f"To train on the new files too, start a new run: {fine_tuning(settings, run)}")
+    return start
 
 
 def followed_run(
@@ -98,8 +118,8 @@ def followed_run(
     own = {name: typed[name] for name in OWN if name in typed}
     own.setdefault("workers", _workers_here(description, recorder.ranks))
     settings = replace(description.settings, **own)
-    corpus = corpus_of(vars(settings), description.vocabulary)
-    if corpus.fingerprint != description.fingerprint:
+    corpus = stored_corpus(replace(description, settings=settings))
+    if corpus is None:
         raise InputError(
             f"Its text in {', '.join(settings.data + settings.val_data)} differs from rank 0's. "
             "All ranks must read the same text."
@@ -116,34 +136,14 @@ def _workers_here(description: Description, ranks: Ranks) -> int:
     return settings.workers if "workers" in description.typed else min(own_cores(ranks), wanted)
 
 
-def _settings_here(description: Description, tell: Tell) -> Settings:
-    """The built-in corpus is wherever this copy of distgpt keeps it."""
-    settings = description.settings
-    return settings if "data" in description.typed else replace(settings, **built_in_text(tell))
-
-
-def same_corpus(description: Description, run: Path) -> Corpus:
-    """The run's text, which must not have changed."""
-    settings = _settings_here(description, lambda _: None)
-    for name, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
-        if missing := [path for path in paths if not os.path.exists(path)]:
-            raise InputError(f"The text of {run} is not at {missing[0]}. Say where it is now with {name}.")
-    corpus = corpus_of(vars(settings), description.vocabulary)
-    if corpus.fingerprint != description.fingerprint:
-        raise InputError(
-            f"The text in {', '.join(settings.data + settings.val_data)} has changed since {run} began.\n"
-            "Point --data at the old text, or go on from this model in a new run: "
-            + command("--init-from", run, data=settings.data, val_data=settings.val_data)
-        )
-    return corpus
-
-
 def _on_this_machine(
     description: Description, corpus: Corpus, state: State | None, sampler: Sampler | None, recorder: Recorder
 ) -> Start:
     describe_files(corpus, recorder.note, recorder.write_down)
     job = _job(description, corpus, sampler, recorder)
-    description = replace(description, settings=job.settings)
+    description = replace(description, files=corpus.files)
+    if description.settings.precision == "auto":  # Any other is kept, also while a CPU lacks it.
+        description = replace(description, settings=job.settings)
     recorder.ranks.share(description)  # for `followed_run`
     recorder.ranks.share(None)  # This raises if another rank has refused it.
     return Start(job, description, state)

@@ -1,6 +1,8 @@
 """Around the training loop: the first save, the workers, and the last save however the loop ends."""
 
+import math
 from contextlib import closing, suppress
+from copy import replace
 from functools import partial
 
 from distgpt.cluster.ranks import Ranks
@@ -10,7 +12,7 @@ from distgpt.launching.inherit import inherit_weights
 from distgpt.launching.start import Start
 from distgpt.model.adam import State
 from distgpt.model.parameters import initialize, parameter_count
-from distgpt.runs.checkpoint import Progress
+from distgpt.runs.checkpoint import Parent, Progress
 from distgpt.runs.claim import resume_command, writing
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import Journal
@@ -42,7 +44,6 @@ def supervise(
             _fill(server.state, start)
         for vector in server.state:
             ranks.broadcast(vector)
-        has_parent = ranks.share(start.parent is not None)[0]
 
         stop.defer()
         with writing(folder):
@@ -61,9 +62,16 @@ def supervise(
             # The pool closes before the last save, which may need the workers' memory and CPUs.
             with ranks.together(), closing(pool):
                 pool.start(job.settings.workers)
-                if has_parent:
-                    recorder.note(f"The parent's loss on this held-out text is {server.validate():.4f}.")
-                recorder.began(Running(folder, description, job.engine, lambda: server.state.weights))
+                if description.parent and progress.step == 0:
+                    _score_parent(trainer, description.parent, recorder)
+                recorder.began(
+                    Running(
+                        folder,
+                        replace(description, settings=job.settings),
+                        job.engine,
+                        lambda: server.state.weights,
+                    )
+                )
                 ranks.share(None)  # The run's time begins when all are ready.
                 trainer.train()
         except Exception as error:
@@ -75,6 +83,15 @@ def supervise(
         if owner:
             owner.crashed = False
         return trainer.progress
+
+
+def _score_parent(trainer: Trainer, parent: Parent, recorder: Recorder) -> None:
+    loss = trainer.server.validate()
+    recorder.note(f"The parent's loss on this held-out text is {loss:.4f}.")
+    if parent.competes and math.isfinite(loss):
+        recorder.note("It stays the best checkpoint, as step 0, until training beats it.")
+        trainer.progress = replace(trainer.progress, best_loss=loss, best_step=0)
+        trainer.saver.save_if_due(trainer.progress, trainer.server.state, 0)
 
 
 def _fill(state: State, start: Start) -> None:

@@ -61,6 +61,14 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Parent:
+    """Of a run that began with --init-from."""
+
+    competes: bool  # It has trained on none of the scored text, so step 0 can be the best.
+    unscored: tuple[tuple[int, int], ...]  # the ranges of held-out tokens that it has trained on
+
+
+@dataclass(frozen=True)
 class Description:
     """All of a checkpoint but its tensors."""
 
@@ -71,10 +79,18 @@ class Description:
     progress: Progress
     choice: tuple[str, ...] = ()  # lines that say which settings were chosen for the user, and why
     first_format: int = FORMAT  # when the run began. It keeps that release's split and windows.
+    files: str | None = None  # which files of its folders the run began with, as in `Corpus`
+    short_documents: bool = False
+    parent: Parent | None = None
 
     @property
     def shape(self) -> Shape:
         return self.settings.shape(len(self.vocabulary))
+
+    @property
+    def starts_at_bos(self) -> bool:
+        """Whether a sample is a whole document. A model of long ones has hardly seen <BOS> or <EOS>."""
+        return self.settings.lines or self.short_documents
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,10 @@ def _open(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
+def _parent(competes: bool, unscored: list[list[int]]) -> Parent:
+    return Parent(bool(competes), tuple((int(start), int(stop)) for start, stop in unscored))
+
+
 def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any], dict[str, int]]:
     """The description, its stored form, and where in the file each tensor starts."""
     try:
@@ -188,6 +208,9 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
             Progress(**stored["progress"]),
             tuple(map(str, stored.get("choice", ()))),
             int(stored.get("first_format", stored["format"])),
+            None if stored.get("files") is None else str(stored["files"]),
+            bool(stored.get("short_documents")),
+            _parent(**stored["parent"]) if stored.get("parent") else None,
         )
         size, expected = os.fstat(file.fileno()).st_size, 8 + length + 12 * parameter_count(description.shape)
         if size != expected:
@@ -199,7 +222,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
             if not fits or (header[name]["dtype"], header[name]["shape"]) != ("F32", shape):
                 raise InputError(f"its tensor {name} does not fit its model.")
             offsets[name] = first
-    except (InputError, ValueError, LookupError, TypeError) as error:
+    except (InputError, ValueError, LookupError, TypeError, OverflowError) as error:
         if is_newer:
             raise _too_new(path, stored) from None
         cause = error if isinstance(error, InputError) else "its description is incomplete."

@@ -1,22 +1,24 @@
 """From a user's files to two streams of tokens, one to train on and one to validate on.
 
-    sources -> reading -> survey              first pass: which characters, and how many?
-               reading -> holdout -> stream   second pass: split, and write the ids
+    sources -> reading -> survey                       first pass: which characters, and how many?
+               reading -> repeats -> split -> stream   second pass: deduplicate, split, and write the ids
 
 The cache keeps the result of each pass.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from distgpt.errors import InputError
 from distgpt.text.cache import Entry, digest_of, name_for, open_entry
-from distgpt.text.holdout import ByHash, Spread, split_tail
+from distgpt.text.matching import total
 from distgpt.text.options import TextOptions
-from distgpt.text.reading import read_lines, read_text
-from distgpt.text.sources import Source, find_sources
+from distgpt.text.repeats import find_overlap
+from distgpt.text.sources import Selection, Source, file_list, find_sources, without_logs
+from distgpt.text.split import are_short, write_streams
 from distgpt.text.stream import Stream, StreamWriter
 from distgpt.text.survey import Survey, take_survey
 from distgpt.text.vocabulary import Vocabulary
@@ -24,6 +26,15 @@ from distgpt.text.vocabulary import Vocabulary
 __all__ = ["Corpus", "Stream", "TextOptions", "prepare", "prepare_for_scoring"]
 
 MIN_CHARACTERS = 100
+
+
+class Repetition(NamedTuple):
+    """What deduplication found, in characters."""
+
+    repeats: int = 0  # of long passages, left out before the split
+    cut_from_training: int = 0  # because the held-out text has them
+    cut_from_held_out: int = 0  # because the training text has them many times
+    on_both_sides: int = 0  # of the held-out text, after all that
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,10 @@ class Corpus:
     read: tuple[Path, ...]
     skipped: tuple[tuple[Path, str], ...]
     """Each with its reason."""
+    files: str = ""
+    """Which files of its folders were read, for `sources.only_listed`."""
+    short_documents: bool = False
+    repetition: Repetition = field(default_factory=Repetition)
 
 
 @dataclass(frozen=True)
@@ -55,50 +70,80 @@ def prepare(
     cache: Path,
     validation_paths: Sequence[Path] = (),
     vocabulary: Vocabulary | None = None,
+    selection: Selection = without_logs,
+    unscored: Sequence[tuple[int, int]] = (),
 ) -> Corpus:
-    """Tokenise text for training. A given `vocabulary` keeps its ids, and gains the new characters."""
-    with _surveyed(paths, validation_paths, options, cache) as text:
-        _require(text.training, MIN_CHARACTERS, f"Training needs at least {MIN_CHARACTERS} characters")
+    """Tokenise text for training. A given `vocabulary` keeps its ids, and gains the new characters.
+
+    The `unscored` ranges of tokens are cut from the held-out stream, after the fingerprint is taken.
+    """
+    with _surveyed(paths, validation_paths, options, cache, selection) as text:
+        need = f"Training needs at least {MIN_CHARACTERS} characters"
+        _require(text.training, MIN_CHARACTERS, need)
         if validation_paths:
             _require(text.validation, 1, "--val-data needs some text")
         characters = text.survey.characters
         vocabulary = Vocabulary.of(characters) if vocabulary is None else vocabulary.extended(characters)
-        (train, validation), fingerprint, _ = _tokenise(text, vocabulary)
+        train, validation, record = _tokenise(text, vocabulary, unscored)
+
+    if not options.old_split and (left := _characters_in(train, vocabulary, options)) < MIN_CHARACTERS:
+        raise InputError(f"{need}, and {left} are left beside the held-out text. Add text.")
     sources = text.training + text.validation
-    read = tuple(source.path for source in sources if not source.skip)
-    skipped = tuple((source.path, source.skip) for source in sources if source.skip)
-    return Corpus(vocabulary, train, validation, fingerprint, read, skipped)
+    return Corpus(
+        vocabulary,
+        train,
+        validation,
+        record["fingerprint"],
+        read=tuple(source.path for source in _used(sources)),
+        skipped=tuple((source.path, source.skip) for source in sources if source.skip),
+        files=file_list(_used(sources)),
+        short_documents=not options.lines and are_short(_used(text.training)),
+        repetition=Repetition(*record["repetition"]),
+    )
+
+
+def _characters_in(stream: Stream, vocabulary: Vocabulary, options: TextOptions) -> int:
+    """Exact for a short stream, and a lower bound for a long one. A line's <EOS> counts as its newline."""
+    opening = next(stream.chunks(), "")
+    return len(opening) - opening.count(chr(vocabulary.bos)) * (1 if options.lines else 2)
 
 
 def prepare_for_scoring(
     paths: Sequence[Path], options: TextOptions, cache: Path, vocabulary: Vocabulary
 ) -> tuple[Stream, int]:
     """Tokenise whole files for a trained model. Also count the characters left out as unknown to it."""
-    with _surveyed((), paths, options, cache) as text:
+    with _surveyed((), paths, options, cache, without_logs) as text:
         _require(text.validation, 1, "Scoring needs some text")
         if vocabulary.ids.keys().isdisjoint(text.survey.characters.replace("\n", "")):
             raise InputError("Nothing to score: the model's vocabulary has none of this text's characters.")
-        (_, stream), _, left_out = _tokenise(text, vocabulary)
-    return stream, left_out
+        _, stream, record = _tokenise(text, vocabulary, ())
+    return stream, record["unknown"]
 
 
 @contextmanager
 def _surveyed(
-    paths: Sequence[Path], validation_paths: Sequence[Path], options: TextOptions, cache: Path
+    paths: Sequence[Path],
+    validation_paths: Sequence[Path],
+    options: TextOptions,
+    cache: Path,
+    selection: Selection,
 ) -> Iterator[_Text]:
     """The first pass, unless the cache has it."""
-    training, validation = find_sources(paths), find_sources(validation_paths)
+    training, validation = find_sources(paths, selection), find_sources(validation_paths, selection)
     files = [source.path for source in _used(validation + training)]
     places = [[str(path.resolve()) for path in side] for side in (paths, validation_paths)]
-    with open_entry(cache, [places, astuple(options)], files) as entry:
+    with open_entry(cache, [places, astuple(options), len(_used(validation))], files) as entry:
         if stored := entry.load("survey.json"):
             survey = Survey(**stored)
         else:
             survey = take_survey(_used(training), _used(validation), options)
             entry.store("survey.json", asdict(survey))
-        findings = zip(survey.skips, survey.lengths, strict=True)
+        findings: Iterator[dict[str, Any]] = (
+            {"skip": skip, "length": length}
+            for skip, length in zip(survey.skips, survey.lengths, strict=True)
+        )
         validation, training = (
-            [source if source.skip else Source(source.path, source.named, *next(findings)) for source in side]
+            [source if source.skip else source._replace(**next(findings)) for source in side]
             for side in (validation, training)
         )
         yield _Text(training, validation, survey, options, entry)
@@ -115,70 +160,52 @@ def _require(sources: Sequence[Source], characters: int, need: str, most_listed:
         raise InputError("\n".join([f"{need}, and found {found or 'none'}.", *skipped[:most_listed]]))
 
 
-def _tokenise(text: _Text, vocabulary: Vocabulary) -> tuple[list[Stream], str, int]:
-    """The second pass, unless the cache has it: both streams, their fingerprint, and what was left out."""
-    entry, name = text.entry, name_for(vocabulary.tokens)
-    files = [f"{name}.train", f"{name}.validation"]
+def _tokenise(
+    text: _Text, vocabulary: Vocabulary, unscored: Sequence[tuple[int, int]]
+) -> tuple[Stream, Stream, dict[str, Any]]:
+    """The second pass, unless the cache has it: both streams, and a record of what was found."""
+    entry, name = text.entry, name_for([vocabulary.tokens, unscored])
+    files = f"{name}.train", f"{name}.validation"
+
+    def checksums() -> list[str | None]:
+        return [entry.checksum(file) for file in files]
+
     record = entry.load(f"{name}.json")
-    if record is None or record["checksums"] != [entry.checksum(file) for file in files]:
+    if record is None or record["checksums"] != checksums():
         with entry.create(files[0]) as train_file, entry.create(files[1]) as validation_file:
             train = StreamWriter(train_file, vocabulary, text.survey.characters)
-            validation = StreamWriter(validation_file, vocabulary, text.survey.characters)
-            _write_streams(train, validation, text)
-        record = {
-            "checksums": [entry.checksum(file) for file in files],
-            "lengths": [train.length, validation.length],
-            "left_out": validation.left_out,
-        }
+            held_out = StreamWriter(validation_file, vocabulary, text.survey.characters)
+            sides = _used(text.training), _used(text.validation)
+            repeats = write_streams(train, held_out, *sides, text.survey, text.options, entry.folder)
+        repetition = _separate(text, vocabulary, *files)._replace(repeats=repeats)
+        record = {"checksums": checksums(), "unknown": held_out.left_out, "repetition": repetition}
+        record["fingerprint"] = digest_of([vocabulary.tokens, record["checksums"]])
+        if unscored:
+            _cut(entry, files[1], unscored, vocabulary)
+            record["checksums"] = checksums()
         entry.store(f"{name}.json", record)
-    streams = [
-        Stream(entry.folder / file, length) for file, length in zip(files, record["lengths"], strict=True)
-    ]
-    return streams, digest_of([vocabulary.tokens, record["checksums"]]), record["left_out"]
+    return Stream.at(entry.folder / files[0]), Stream.at(entry.folder / files[1]), record
 
 
-def _write_streams(train: StreamWriter, validation: StreamWriter, text: _Text) -> None:
-    if text.validation:
-        _write_whole(train, _used(text.training), text.options)
-        _write_whole(validation, _used(text.validation), text.options)
-    elif text.options.lines:
-        _split_lines(train, validation, text)
-    else:
-        _split_files(train, validation, text)
+def _separate(text: _Text, vocabulary: Vocabulary, train_file: str, held_out_file: str) -> Repetition:
+    """Take the passages that are on both sides out of one, if that leaves enough of it."""
+    entry, options = text.entry, text.options
+    if options.lines or options.old_split or not text.training:
+        return Repetition()
+    train, held_out = Stream.at(entry.folder / train_file), Stream.at(entry.folder / held_out_file)
+    overlap = find_overlap(train, held_out, vocabulary, entry.folder)
+    shared = total(overlap.held_out)
+    if not shared or (options.holdout == "tail" and not text.validation):
+        return Repetition(on_both_sides=shared)
+    if overlap.training and total(overlap.training) < train.length / 2:
+        _cut(entry, train_file, overlap.training, vocabulary)
+        return Repetition(cut_from_training=total(overlap.training))
+    if not text.validation and shared < 0.9 * held_out.length:
+        _cut(entry, held_out_file, overlap.held_out, vocabulary)
+        return Repetition(cut_from_held_out=shared)
+    return Repetition(on_both_sides=shared)
 
 
-def _write_whole(writer: StreamWriter, sources: Sequence[Source], options: TextOptions) -> None:
-    for source in sources:
-        if options.lines:
-            for lines in read_lines(source.path, options):
-                writer.write_documents(lines)
-        else:
-            for chunk in read_text(source.path, options):
-                writer.write(chunk)
-            writer.end_document()
-
-
-def _split_lines(train: StreamWriter, validation: StreamWriter, text: _Text) -> None:
-    survey = text.survey
-    if survey.lowest_hash == survey.highest_hash:
-        raise InputError(
-            "--lines needs at least two different lines, to train on one and validate on another. "
-            "Add lines, or leave --lines out."
-        )
-    by_hash = ByHash(sum(survey.lengths), survey.lowest_hash, survey.highest_hash)
-    for source in _used(text.training):
-        for lines in read_lines(source.path, text.options):
-            training, held = by_hash.split(lines)
-            train.write_documents(training)
-            validation.write_documents(held)
-
-
-def _split_files(train: StreamWriter, validation: StreamWriter, text: _Text) -> None:
-    spread = Spread(sum(text.survey.lengths), text.survey.newlines)
-    for source in _used(text.training):
-        chunks = read_text(source.path, text.options)
-        pieces = split_tail(chunks, source.length) if text.options.holdout == "tail" else spread.split(chunks)
-        for held, piece in pieces:
-            (validation if held else train).write(piece)
-        train.end_document()
-        validation.end_document()
+def _cut(entry: Entry, name: str, ranges: Sequence[tuple[int, int]], vocabulary: Vocabulary) -> None:
+    with entry.create(name) as file:
+        Stream.at(entry.folder / name).copy_without(ranges, file, vocabulary)

@@ -33,12 +33,12 @@ class Spread:
     for the end of a line, and what a block takes too much comes off the next.
     """
 
-    def __init__(self, total: int, newlines: int) -> None:
+    def __init__(self, total: int, wanted: int, line_length: int) -> None:
         self._total = total
-        self._wanted = held_out_size(total)
+        self._wanted = wanted
         self._blocks = max(1, math.isqrt(self._wanted) // 4)  # More text gives more blocks, and longer ones.
         patience = min(total // self._blocks // 4, _LONGEST_WAIT)
-        self._patience = patience if total // newlines <= patience else 0  # Lines too long to wait for.
+        self._patience = patience if line_length <= patience else 0  # Lines too long to wait for.
         self._place = 0
         self._held = 0
         self._holding = False

@@ -22,6 +22,8 @@ class TextOptions:
     """Simplify quotes, dashes, spaces and runs of punctuation."""
     holdout: str = "spread"
     """Which part of a file is kept for validation. With `lines`, a hash of each line decides instead."""
+    old_split: bool = False
+    """For runs that began in format 1 or 2: repeats stay, and short files are cut like long ones."""
 
     def __post_init__(self) -> None:
         find_encoding(self.encoding)

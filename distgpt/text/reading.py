@@ -1,5 +1,6 @@
 """One file as normalised text, a chunk at a time, so that its size does not matter."""
 
+import codecs
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,8 @@ class BinaryFileError(InputError):
 
 class UndecodableError(InputError):
     """The file is text in another encoding. The message is the place that shows it."""
+
+    is_mostly_utf8 = False  # If so, another --encoding would garble the accents that it has.
 
 
 def read_bytes(path: Path) -> Iterator[bytes]:
@@ -56,17 +59,39 @@ def read_lines(path: Path, options: TextOptions) -> Iterator[list[str]]:
 
 
 def _decode(path: Path, encoding: str) -> Iterator[str]:
-    line = 1
+    name, line, column = find_encoding(encoding).name, 1, 1
     try:
-        for chunk in _decode_unless_binary(path, encoding, "strict"):
-            line += chunk.count("\n")
+        for chunk in _decode_unless_binary(path, encoding, _AS_BROWSERS_DO):
+            line, column = _advanced(line, column, chunk)
             yield chunk
     except UnicodeDecodeError as error:
         # Most binary files fail to decode before their first NUL, and no --encoding would cure them.
-        for _ in _decode_unless_binary(path, encoding, "replace"):
-            pass
-        line += error.object[: error.start].count(b"\n")
-        raise UndecodableError(f"{path}, line {line:,}: byte 0x{error.object[error.start]:02X}") from None
+        bad = accented = 0
+        for chunk in _decode_unless_binary(path, encoding, "replace"):
+            bad += chunk.count("\ufffd")
+            accented += len(chunk) - len(chunk.encode("ascii", "ignore")) - chunk.count("\ufffd")
+        line, column = _advanced(line, column, error.object[: error.start].decode(error.encoding, "ignore"))
+        place = f"{path}, line {line:,}: byte 0x{error.object[error.start]:02X} in column {column:,}"
+        undecodable = UndecodableError(place)
+        undecodable.is_mostly_utf8 = name == "utf-8" and 2 * accented >= bad
+        raise undecodable from None
+
+
+def _advanced(line: int, column: int, text: str) -> tuple[int, int]:
+    return line + text.count("\n"), len(text) - text.rfind("\n") + (0 if "\n" in text else column - 1)
+
+
+def _as_control_character(error: UnicodeError) -> tuple[str, int]:
+    """Python's Windows code pages leave a few bytes undefined. Browsers and Latin-1 read them as controls."""
+    if isinstance(error, UnicodeDecodeError) and error.encoding == "charmap":
+        byte = error.object[error.start]
+        if 0x80 <= byte < 0xA0:
+            return chr(byte), error.start + 1
+    raise error
+
+
+_AS_BROWSERS_DO = "distgpt.controls"
+codecs.register_error(_AS_BROWSERS_DO, _as_control_character)
 
 
 def _decode_unless_binary(path: Path, encoding: str, errors: str) -> Iterator[str]:

@@ -1,9 +1,14 @@
 """Which files a list of files and folders stands for."""
 
+import base64
+import contextlib
 import os
+import re
 import stat
 import unicodedata
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +18,9 @@ from distgpt.text.portuguese import BUILT_IN_NAME
 
 _RUN_FILES = ("*.safetensors", "metrics.jsonl", "events.jsonl", "history.jsonl", "train.log", "report.html")
 _OWN = "distgpt's own"
+_JOB_LOG = re.compile(r"nohup\.out|.+-\d+(_\d+)?\.out")  # Slurm's have the job's number.
+NEW = "new since the run began"
+MOST_LISTED_FILES = 2_000_000  # Their list must fit a checkpoint's header.
 
 
 class Source(NamedTuple):
@@ -23,12 +31,51 @@ class Source(NamedTuple):
     """Why it is not read, if it is not."""
     length: int = 0
     """In characters, once it has been surveyed."""
+    key: int = 0
+    """A hash of its path below the folder that the user named, which moving that folder does not change."""
 
 
-def find_sources(paths: Sequence[Path]) -> list[Source]:
+type Selection = Callable[[Source], str]
+"""Why a file that was found in a folder is left out, or "" if it is not."""
+
+
+def every_file(source: Source) -> str:
+    return ""
+
+
+def without_logs(source: Source) -> str:
+    """A job's output grows while it runs, and is no text of the user's."""
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(ours := os.fstat(stream), source.path.stat()) and ours.st_ino:
+                return "this program's output"
+    return "a job's log" if _JOB_LOG.fullmatch(source.path.name) else ""
+
+
+def file_list(sources: Sequence[Source]) -> str:
+    """For a checkpoint: the sources' keys, as base64."""
+    keys = sorted({source.key for source in sources if not source.named})
+    return base64.b64encode(b"".join(key.to_bytes(4) for key in keys[:MOST_LISTED_FILES])).decode()
+
+
+def only_listed(files: str) -> Selection:
+    keys = set(map(int.from_bytes, batched(base64.b64decode(files), 4, strict=False)))
+    return lambda source: "" if source.key in keys else NEW
+
+
+def find_sources(paths: Sequence[Path], selection: Selection = without_logs) -> list[Source]:
     """Files in the order given, with each folder's content in sorted order."""
     seen: set[Path] = set()
-    return [source for path in paths for source in _visit(_named(path), seen)]
+    return [source for path in paths for source in _selected(_visit(_named(path), seen), path, selection)]
+
+
+def _selected(sources: Iterable[Source], root: Path, selection: Selection) -> Iterator[Source]:
+    for source in sources:
+        if not (source.named or source.skip):
+            below = unicodedata.normalize("NFC", "/".join(source.path.parts[len(root.parts) :]))
+            source = source._replace(key=zlib.crc32(below.encode(errors="surrogatepass")))
+            source = source._replace(skip=selection(source))
+        yield source
 
 
 def _named(path: Path) -> Source:

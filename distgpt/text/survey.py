@@ -59,7 +59,7 @@ def take_survey(training: Sequence[Source], validation: Sequence[Source], option
         try:
             content = _measure(source.path, options)
         except UndecodableError as error:
-            undecodable.append(str(error))
+            undecodable.append(error)
             continue
         except BinaryFileError:
             if source.named:
@@ -102,8 +102,13 @@ def _measure(path: Path, options: TextOptions) -> _Content:
     return content
 
 
-def _encoding_error(places: Sequence[str], encoding: str, others_decode: bool) -> InputError:
-    if others_decode:  # Another --encoding would garble those.
+def _encoding_error(places: Sequence[UndecodableError], encoding: str, others_decode: bool) -> InputError:
+    if any(place.is_mostly_utf8 for place in places):
+        cure = (
+            "Other accents there are valid UTF-8, so another encoding would garble them. "
+            "Mend the stray bytes in an editor, or drop them: iconv -c -f utf-8 -t utf-8 FILE > NEW"
+        )
+    elif others_decode:  # Another --encoding would garble those.
         cure = "The other files can be read, so encodings are mixed. Convert all the files to UTF-8."
     else:
         cure = "Name the encoding with --encoding. Old Western European text is usually --encoding latin-1."

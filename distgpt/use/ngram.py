@@ -10,9 +10,8 @@ import math
 import random
 from collections import Counter
 
-from distgpt.text.corpus import Stream
+from distgpt.text.stream import Stream, spelled
 from distgpt.text.vocabulary import Vocabulary
-from distgpt.use.spelling import spelled
 
 ORDER = 5
 BLOCK = 20_000  # tokens

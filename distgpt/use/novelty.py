@@ -5,12 +5,10 @@ __lazy_modules__ = ["distgpt.use.copying"]
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from distgpt.text.corpus import Corpus, Stream
+from distgpt.text.corpus import Corpus
+from distgpt.text.stream import Stream, spelled
 from distgpt.text.vocabulary import Vocabulary
 from distgpt.use.copying import longest_common
-from distgpt.use.spelling import spelled
-
-BLOCK = 1 << 20  # tokens
 
 
 @dataclass(frozen=True)
@@ -39,14 +37,7 @@ class CopiedPassage:
 def lines_in(stream: Stream, vocabulary: Vocabulary, lines: Iterable[str]) -> set[str]:
     """Those of `lines` that are documents of the stream."""
     wanted = {spelled([vocabulary.bos, *vocabulary.encode(line)]): line for line in lines}
-    tokens, unfinished = stream.open(), ""
-    found: set[str] = set()
-    for start in range(0, stream.length, BLOCK):
-        *documents, unfinished = (unfinished + spelled(tokens[start : start + BLOCK])).split(
-            chr(vocabulary.eos)
-        )
-        found |= wanted.keys() & documents
-    return {wanted[document] for document in found}
+    return {wanted[document] for document in stream.documents(vocabulary) if document in wanted}
 
 
 def new_lines(corpus: Corpus, lines: Sequence[str]) -> NewLines:

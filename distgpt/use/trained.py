@@ -17,8 +17,7 @@ from distgpt.engine.engines import Engine, load_engine
 from distgpt.errors import InputError
 from distgpt.inference.decoding import Decoder, group_size
 from distgpt.inference.scoring import Scorer, open_text, scoring_plan, scoring_tasks
-from distgpt.launching.start import same_corpus
-from distgpt.launching.texts import text_options, token_cache
+from distgpt.launching.texts import same_corpus, text_options, token_cache
 from distgpt.model.cache import cache_size
 from distgpt.model.choice import Choice
 from distgpt.model.gpt import Model
@@ -30,6 +29,7 @@ from distgpt.runs.folder import Tell, find_checkpoint
 from distgpt.settings import Sampling, Settings
 from distgpt.text.corpus import Corpus, Stream, prepare_for_scoring
 from distgpt.text.normalize import normalize
+from distgpt.text.split import LONGEST_SHORT
 from distgpt.training.machine import require_memory, usable_cores
 from distgpt.use.arguments import AnyPath, as_path
 from distgpt.use.attention import Attention, attention_maps
@@ -38,6 +38,8 @@ from distgpt.use.ngram import Ngram
 from distgpt.use.novelty import CopiedPassage, NewLines, copied_passage, lines_in, new_lines
 
 NEW_TRIES = (2, 10, 50)  # samples drawn by the end of each round, for each new line that is wanted
+PASSAGE = 500  # characters in a sample, by default
+FEWEST_STEPS = 100  # A model with fewer is hardly trained, unless its validation loss says otherwise.
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ class Evaluation:
 def opening_of(description: Description, prompt: str) -> tuple[str, list[int]]:
     """The prompt as the training text would spell it, and the tokens that the model reads for it."""
     vocabulary, prompt = description.vocabulary, normalize(prompt, description.settings.clean)
-    if description.settings.lines:
+    if description.starts_at_bos:
         return prompt, [vocabulary.bos, *vocabulary.encode(prompt)]
-    return prompt, vocabulary.encode(prompt or "\n")  # A model of files has hardly seen <BOS>.
+    return prompt, vocabulary.encode(prompt or "\n")
 
 
 def _sampling(prompt: str, options: dict[str, Any]) -> Sampling:
@@ -76,6 +78,7 @@ class TrainedModel:
         self.run, self.checkpoint, self.engine, self.tell = run, checkpoint, engine, tell
         self.settings, self.vocabulary = checkpoint.description.settings, checkpoint.description.vocabulary
         self.model = Model(checkpoint.description.shape, checkpoint.state.weights, dropout=0.0)
+        self._has_warned = False
         shape = self.model.shape
         self._threads = usable_cores() if engine.name == "compiled" else 1  # Compiled code frees the GIL.
         floats = workspace_size(shape, scoring_plan(shape)) + cache_size(shape, group_size(shape))
@@ -109,19 +112,39 @@ class TrainedModel:
         sampling = _sampling(prompt, options)
         if sampling.count not in (None, 1):
             raise InputError("A stream is one sample, so leave count out.")
+        self._warn_if_untrained()
         decoder, keys = Decoder(self.engine, self.model, self.vocabulary, 1), [mix(_key(sampling), 0)]
-        drawn = decoder.generate(self.opening(prompt)[1], keys, sampling.length, _choice(sampling))
+        drawn = decoder.generate(self.opening(prompt)[1], keys, self._length(sampling), _choice(sampling))
         return (self.vocabulary.tokens[token] for _, token in drawn)
 
     def samples(self, sampling: Sampling) -> Iterator[str]:
         """As `sample`, for more than should be held in memory."""
         return self._samples(sampling, _key(sampling), range(self._count(sampling)))
 
+    def _length(self, sampling: Sampling) -> int:
+        usual = LONGEST_SHORT if self.checkpoint.description.short_documents else PASSAGE
+        return usual if sampling.length is None else sampling.length
+
+    def _warn_if_untrained(self) -> None:
+        description = self.checkpoint.description
+        progress, guessing = description.progress, math.log(len(self.vocabulary))
+        has_learnt = progress.best_loss is not None and progress.best_loss < 0.75 * guessing
+        is_early = progress.updates < (
+            FEWEST_STEPS if progress.finished else max(FEWEST_STEPS, self.settings.warmup)
+        )
+        if is_early and not (has_learnt or description.parent or self._has_warned):
+            self._has_warned = True
+            self.tell(
+                f"This model has been trained for only {progress.step:,} steps ({progress.tokens:,} tokens), "
+                "so expect noise."
+            )
+
     def _count(self, sampling: Sampling) -> int:
         return sampling.count or (20 if self.settings.lines else 1)
 
     def _samples(self, sampling: Sampling, key: int, numbers: range) -> Iterator[str]:
         prompt, start = self.opening(sampling.prompt)
+        self._warn_if_untrained()
         size, choice = min(group_size(self.model.shape), len(numbers)), _choice(sampling)
         local, abandoned = threading.local(), threading.Event()
 
@@ -130,7 +153,7 @@ class TrainedModel:
                 local.decoder = Decoder(self.engine, self.model, self.vocabulary, size)
             keys = [mix(key, number) for number in numbers[first : first + size]]
             written: list[list[int]] = [[] for _ in keys]
-            for sequence, token in local.decoder.generate(start, keys, sampling.length, choice):
+            for sequence, token in local.decoder.generate(start, keys, self._length(sampling), choice):
                 if abandoned.is_set():
                     break
                 written[sequence].append(token)
@@ -177,10 +200,16 @@ class TrainedModel:
         """Write the model as `hf` or `gguf`. Returns the folder, or the file and its Modelfile."""
         return export(self.checkpoint, format, as_path(out, "out"))
 
-    def evaluate(self, data: AnyPath | Sequence[AnyPath] = (), encoding: str | None = None) -> Evaluation:
+    def evaluate(
+        self, data: AnyPath | Sequence[AnyPath] = (), encoding: str | None = None, lines: bool | None = None
+    ) -> Evaluation:
         """The loss on whole files or, without any, on the run's own held-out text."""
         paths = [Path(path) for path in accepted(Settings, {"data": data})["data"]]
-        stream, unknown = self._stream_of(paths, encoding) if paths else (self.corpus.validation, 0)
+        if not paths and lines not in (None, self.settings.lines):
+            raise InputError(
+                "The run's held-out text is read as it was trained. To read one otherwise, give --data."
+            )
+        stream, unknown = self._stream_of(paths, encoding, lines) if paths else (self.corpus.validation, 0)
         loss, chars = self._score(stream)
         try:
             yardstick: tuple[float | None, float | None] = self.ngram.loss(stream), self.ngram.share
@@ -203,10 +232,12 @@ class TrainedModel:
         chars = sum(count for _, count in scores)
         return sum(loss for loss, _ in scores) / chars, chars
 
-    def _stream_of(self, paths: list[Path], encoding: str | None) -> tuple[Stream, int]:
+    def _stream_of(self, paths: list[Path], encoding: str | None, lines: bool | None) -> tuple[Stream, int]:
         own = [Path(path) for path in self.settings.data + self.settings.val_data]
         is_own = all(any(map(path.is_relative_to, own)) for path in paths)  # Others may be saved otherwise.
-        options = text_options(vars(self.settings))
+        options = text_options(
+            vars(self.settings) | ({} if lines is None else accepted(Settings, {"lines": lines}))
+        )
         options = replace(options, encoding=encoding or (options.encoding if is_own else "utf-8"))
         return prepare_for_scoring(paths, options, token_cache(), self.vocabulary)
 

@@ -70,7 +70,7 @@ def generation_config(description: Description) -> dict[str, Any]:
 def tokenizer(description: Description) -> dict[str, Any]:
     """Byte-pair encoding without any merges leaves every character a token."""
     vocabulary = description.vocabulary
-    opening = [{"SpecialToken": {"id": BOS, "type_id": 0}}] if description.settings.lines else []
+    opening = [{"SpecialToken": {"id": BOS, "type_id": 0}}] if description.starts_at_bos else []
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     newlines = {"type": "Replace", "pattern": {"Regex": r"\r\n?"}, "content": "\n"}

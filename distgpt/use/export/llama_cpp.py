@@ -11,12 +11,13 @@ from distgpt.model.attention import THETA
 from distgpt.model.layers import EPSILON
 from distgpt.runs.checkpoint import Checkpoint, Description
 from distgpt.settings import Sampling
+from distgpt.text.split import LONGEST_SHORT
 from distgpt.text.vocabulary import BOS, EOS
 from distgpt.use.export.tensors import Array, tensors_of
 from distgpt.use.output import staged
 
 SPACE = "\u2581"  # as SentencePiece spells it
-MOST_WRITTEN = 300  # A model of files almost never ends by itself.
+MOST_WRITTEN = 300  # A model of long files almost never ends by itself.
 
 
 def write_files(checkpoint: Checkpoint, out: Path) -> list[Path]:
@@ -93,7 +94,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, description: Description) -> None:
     writer.add_eos_token_id(vocabulary.eos)
     writer.add_pad_token_id(vocabulary.eos)
     writer.add_unk_token_id(vocabulary.bos)  # Not a character: llama.cpp would merge its repetitions.
-    writer.add_add_bos_token(description.settings.lines)
+    writer.add_add_bos_token(description.starts_at_bos)
     writer.add_add_eos_token(False)
     writer.add_add_space_prefix(False)
     writer.add_remove_extra_whitespaces(False)
@@ -108,7 +109,7 @@ def modelfile(description: Description, name: str) -> str:
         "repeat_penalty": 1,
         "num_ctx": description.shape.context,
         "num_keep": 0,  # When the context is full, Ollama slides it.
-        "num_predict": MOST_WRITTEN,
+        "num_predict": LONGEST_SHORT if description.short_documents else MOST_WRITTEN,
         "num_thread": 1,  # With models this small, more threads mostly wait for each other.
     }
     lines = [f'FROM "./{name}"', 'TEMPLATE "{{ .Prompt }}"']

@@ -37,6 +37,8 @@ def render(model: TrainedModel, prompt: str | None) -> str:
     events = [entry for entry in read_entries(folder.events) if entry["step"] <= last_step]
 
     losses = [(loss, step) for step, loss in curves.val_loss]
+    if status["best_step"] == 0:  # The parent of --init-from, which has no line in the metrics.
+        losses.append((status["best_loss"], 0))
     best_loss, best_step = min(losses, default=(status["best_loss"], status["best_step"]))
     try:
         ngram_loss = model.ngram.loss(model.corpus.validation)
@@ -89,7 +91,9 @@ def _writing(model: TrainedModel, prompt: str) -> dict[str, Any]:
         temperature: "".join(model.stream(prompt, length=LENGTH, temperature=temperature, seed=settings.seed))
         for temperature in TEMPERATURES
     }
-    read = (prompt + texts[0])[: min(MAP_TOKENS, settings.context) - settings.lines]
+    read = (prompt + texts[0])[
+        : min(MAP_TOKENS, settings.context) - model.checkpoint.description.starts_at_bos
+    ]
     try:
         attention = model.attention(read)
     except InputError:  # The model has written a letter and an accent that join into an unknown character.
