@@ -42,7 +42,7 @@ def test_matching_finds_planted_passages_to_the_letter(tmp_path, monkeypatch, mo
     rng = random.Random(1)
     for _ in range(50):
         source = "".join(rng.choices("abcd", k=3000))
-        length = rng.randint(80 if most_indexed > 3000 else 400, 1000)
+        length = rng.randint(80 if most_indexed > 3000 else 500, 1000)
         first, before = rng.randint(0, 3000 - length), rng.randint(0, 200)
         text = "x" * before + source[first : first + length] + "y" * rng.randint(0, 200)
         with letters_of([text], tmp_path, "") as searched, letters_of([source], tmp_path, "") as indexed:

@@ -6,6 +6,7 @@ letter, so a passage's ends are exact.
 """
 
 import math
+import struct
 import tempfile
 import zlib
 from array import array
@@ -19,8 +20,7 @@ from typing import Literal, NamedTuple
 IGNORED = " \t\n\xa0\u3000\"'‘’“”«»"
 
 MOST_INDEXED = 250_000  # Entries. A longer text is indexed more sparsely, so shorter passages may be missed.
-LOOKUP_STEP = 31  # a prime
-LONGEST_SEED = 128
+LONGEST_SEED = 126  # letters that are hashed together
 BLOCK = 1 << 16
 
 type Ranges = list[tuple[int, int]]
@@ -92,18 +92,18 @@ class Match(NamedTuple):
 def matches(searched: Letters, indexed: Letters, shortest: int) -> Iterator[Match]:
     """The passages of `searched` that `indexed` has too. If they are one text: that it has earlier."""
     seed = min(shortest // 2, LONGEST_SEED)
-    index_step = max(1, (shortest - seed) // LOOKUP_STEP, math.ceil(indexed.length / MOST_INDEXED))
-    index_step += index_step % LOOKUP_STEP == 0
-    index: dict[int, int] = {}
-    for place, key in _seeds(indexed, seed, index_step):
-        index.setdefault(key, place)
+    lookup_step = seed + 1
+    index_step = max(1, (shortest - seed + 1) // lookup_step, math.ceil(indexed.length / MOST_INDEXED))
+    while math.gcd(index_step, lookup_step) > 1:
+        index_step += 1
+    index: dict[int, int] = {}  # from a seed's hash to its first place
+    for first, block in _blocks(indexed, seed, index_step):
+        for place in range(0, len(block) - seed + 1, index_step):
+            index.setdefault(zlib.crc32(block[place : place + seed]), first + place)
 
     covered = 0
-    for place, key in _seeds(searched, seed, LOOKUP_STEP):
-        if key not in index or place < covered:
-            continue
-        source = index[key]
-        if searched is indexed and source >= place:
+    for place, source in _hits(searched, index, seed):
+        if place < covered or (searched is indexed and source >= place):
             continue
         after = _equal_letters(searched, place, indexed, source, searched.length - place, "big")
         before = _equal_letters(searched, place, indexed, source, place - covered + shortest, "little")
@@ -112,14 +112,19 @@ def matches(searched: Letters, indexed: Letters, shortest: int) -> Iterator[Matc
             yield Match(place - before, covered, source - before)
 
 
-def _seeds(text: Letters, size: int, step: int) -> Iterator[tuple[int, int]]:
-    """Each `step`-th place, with a hash of the `size` letters from there on."""
+def _blocks(text: Letters, seed: int, step: int) -> Iterator[tuple[int, bytes]]:
+    """Each with its place. They overlap, so that a seed at any multiple of `step` is whole in one."""
     span = max(1, BLOCK // step) * step
-    for first in range(0, text.length, span):
-        block = text.read(first, first + span + size - 1)
-        places = range(0, len(block) - size + 1, step)
-        keys = [zlib.crc32(block[place : place + size]) for place in places]
-        yield from zip(range(first, first + span, step), keys, strict=False)
+    return ((first, text.read(first, first + span + seed - 1)) for first in range(0, text.length, span))
+
+
+def _hits(text: Letters, index: dict[int, int], seed: int) -> Iterator[tuple[int, int]]:
+    """The places, `seed` + 1 apart, whose seed is in the index, and what the index has for each."""
+    for first, block in _blocks(text, seed, seed + 1):
+        seeds = struct.unpack_from("x".join([f"{seed}s"] * ((len(block) + 1) // (seed + 1))), block)
+        keys = list(map(zlib.crc32, seeds))  # This and the next line keep Python's own loop to the hits.
+        for number in compress(range(len(keys)), map(index.__contains__, keys)):
+            yield first + number * (seed + 1), index[keys[number]]
 
 
 def _equal_letters(

@@ -11,6 +11,8 @@ from distgpt.text.options import TextOptions
 from distgpt.text.reading import BinaryFileError, UndecodableError, read_lines, read_text
 from distgpt.text.sources import Source
 
+_ASCII = frozenset(map(chr, range(128)))
+
 
 @dataclass
 class Survey:
@@ -86,8 +88,9 @@ def _measure(path: Path, options: TextOptions) -> _Content:
     def add(text: str) -> None:
         content.length += len(text)
         content.newlines += text.count("\n")
-        content.characters.update(text)
-        digest.update(text.encode())
+        encoded, known = text.encode(), "".join(content.characters & _ASCII).encode()
+        content.characters.update(encoded.translate(None, known).decode())  # Far quicker than all of `text`.
+        digest.update(encoded)
 
     if options.lines:
         for lines in read_lines(path, options):
