@@ -16,21 +16,28 @@ from distgpt.runs.checkpoint import Progress
 from distgpt.text.corpus import TextOptions, prepare
 from distgpt.training.tasks import memory_needed
 
-CASES = ((1, "10m", 2), (1, "8h", 16), (30, "1h", 8), (300, None, 16), (300, "8h", 2), (300, "8h", 16))
+CASES = (
+    (1, "10m", 2), (1, "8h", 64), (30, "1h", 8),
+    (300, None, 16), (300, "8h", 2), (300, "8h", 16), (300, "8h", 64),
+)  # fmt: skip
+BYTES_A_CORE = 2 * 10**9
 
 
 def main() -> None:
     print(machine())
     shape_heading = "Layers, width, context, batch"
     row = table(
-        "MB", "Time", "Cores", shape_heading, "Parameters", "Steps", "Passes", "lr", "Takes", "Memory"
+        "MB", "Time", "Cores", "Used", shape_heading, "Parameters", "Steps", "Passes", "lr", "Takes", "Memory"
     )
     for megabytes, time, cores in CASES:
         corpus = prepare([text_for(SHAPES["small"], megabytes * 10**6)], TextOptions(), SCRATCH / "tokens")
         given = {"data": ("text",), "workers": cores} | ({"time": duration(time)} if time else {})
-        stopwatch = speed.Stopwatch(corpus, ALONE, print)
-        with mock.patch.object(speed, "usable_cores", return_value=cores):
-            settings = choose(given, corpus, cores, stopwatch.step_seconds).settings
+        with (
+            mock.patch.object(speed, "usable_cores", return_value=cores),
+            mock.patch.object(speed, "free_memory", return_value=cores * BYTES_A_CORE),
+        ):
+            stopwatch = speed.Stopwatch(corpus, ALONE, print)
+            settings = choose(given, corpus, cores, stopwatch).settings
             seconds = stopwatch.seconds_left(settings, Progress())
             steps = min(settings.steps or float("inf"), seconds / stopwatch.step_seconds(settings))
         shape = settings.shape(len(corpus.vocabulary))
@@ -38,6 +45,7 @@ def main() -> None:
             megabytes,
             time or "none",
             cores,
+            settings.workers,
             f"{settings.layers}, {settings.width}, {settings.context}, {settings.batch}",
             f"{parameter_count(shape) / 1e6:.1f} M",
             f"{steps:,.0f}",

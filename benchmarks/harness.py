@@ -70,7 +70,7 @@ def new_folder() -> Path:
 
 
 def text_for(load: Workload, characters: int, every_letter: bool = True) -> Path:
-    """Lines of made-up words, in exactly the workload's vocabulary."""
+    """Lines of made-up words, in exactly the workload's vocabulary. No long passage occurs twice."""
     path = SCRATCH / f"{load.vocabulary}-{load.lines}-{characters}.txt"
     if not path.exists():
         rng = random.Random(characters)
@@ -79,9 +79,11 @@ def text_for(load: Workload, characters: int, every_letter: bool = True) -> Path
         lines = [
             " ".join(rng.choices(words, k=rng.randint(2, 14))) for _ in range(min(characters, 10**6) // 44)
         ]
-        text = "\n".join(["".join(letters)] * every_letter + lines) + "\n"
         with path.open("w", encoding="utf-8") as file:
-            file.writelines([text] * max(1, characters // 10**6))
+            file.write(("".join(letters) + "\n") * every_letter)
+            for _ in range(max(1, characters // 10**6)):
+                file.write("\n".join(lines) + "\n")
+                rng.shuffle(lines)  # Preparing a text drops repeats of long passages.
     return path
 
 

@@ -29,6 +29,9 @@ class Settings:
         str, "validate on blocks spread through each file, or on its tail", "spread", choices=HOLDOUTS
     )
     val_data: tuple[str, ...] = text(paths, "validate on these instead, and hold nothing out", ())
+    val_tokens: int = text(
+        int, "validate on about so many held-out tokens; 0: all (default: all, if --time allows)", 0
+    )
     windows: str = text(
         str,
         "start windows evenly over the text, at random, or where lines start",
@@ -82,7 +85,9 @@ class Settings:
         float, "the embeddings' learning rate, as a multiple of --lr", 5.0, high=1000
     )
 
-    workers: int = machine(int, "worker processes (default: the usable physical cores)", low=1, high=1024)
+    workers: int = machine(
+        int, "the most worker processes (default: the usable physical cores)", low=1, high=1024
+    )
     shards: int = machine(
         int, "parts of each batch (default: the workers, at most the batch)", low=1, high=65_536
     )

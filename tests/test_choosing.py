@@ -1,16 +1,14 @@
 """Runs whose settings were chosen for the user, and dry runs."""
 
+import multiprocessing
 import os
 import shlex
-from collections import Counter
 
 import pytest
-from models import PYTHON
 from support import TINY, as_json, distgpt, metrics_of, weights_of
 
 import distgpt as api
-from distgpt.engine.engines import allocate
-from distgpt.model.batch import Text, spread_starts
+from distgpt import linux
 from distgpt.text.portuguese import write_corpus
 
 
@@ -81,20 +79,8 @@ def test_short_lines_get_a_short_context_and_a_sampler_a_fixed_one(tmp_path):
 
 
 def test_a_growing_context_trains_as_a_larger_batch_of_shorter_windows(sentences, tmp_path):
-    words = [
-        "--data",
-        sentences,
-        "--layers",
-        1,
-        "--width",
-        16,
-        "--steps",
-        40,
-        "--log-every",
-        1,
-        "--samples",
-        0,
-    ]
+    words = ["--data", sentences, "--layers", 1, "--width", 16, "--steps", 40, "--log-every", 1]
+    words += ["--samples", 0, "--windows", "random"]
     distgpt(*words, "--context", 64, "--batch", 4, "--first-context", 16, "--run", tmp_path / "grown")
     distgpt(*words, "--context", 16, "--batch", 16, "--run", tmp_path / "short")
     grown, short = ([record["loss"] for record in metrics_of(tmp_path / name)] for name in ("grown", "short"))
@@ -102,16 +88,27 @@ def test_a_growing_context_trains_as_a_larger_batch_of_shorter_windows(sentences
     assert grown[9] != pytest.approx(short[9], rel=1e-4)
 
 
-@pytest.mark.parametrize("first", [0, 2**32 - 50, 10**15])
-def test_even_windows_see_every_part_of_the_text_equally_often(compiled, first):
-    text, found = Text(memoryview(bytearray(2)).cast("H"), 5 * 10**9, 0, -1), []
-    for engine in (PYTHON, compiled):
-        engine[spread_starts](starts := allocate(2000, "q"), 2000, text, 7, first)
-        found.append(list(starts))
-    assert found[0] == found[1]
-    visits = Counter(100 * start // text.length for start in found[0])
-    assert sorted(visits) == list(range(100))
-    assert 18 <= min(visits.values()) <= max(visits.values()) <= 22  # Independent draws: about 10 to 32
+def test_workers_that_a_step_cannot_use_are_not_started(essay, tmp_path):
+    started = []
+    api.train(
+        essay,
+        workers=64,
+        steps=1,
+        batch=2,
+        preset="tiny",
+        run=tmp_path / "run",
+        callback=lambda _: started.append(len(multiprocessing.active_children())),
+    )
+    assert started == [2]
+    assert "Workers: only 2 of 64 are used" in (tmp_path / "run" / "train.log").read_text(encoding="utf-8")
+
+
+def test_without_time_a_model_is_chosen_that_fits_the_free_memory(tmp_path, monkeypatch):
+    write_corpus(tmp_path / "text.txt", 5000)
+    usual = api.dry_run(tmp_path / "text.txt", workers=2).settings
+    monkeypatch.setattr(linux, "memory_left", lambda: 137_000_000)
+    cramped = api.dry_run(tmp_path / "text.txt", workers=2)
+    assert cramped.settings.width < usual.width and "free memory" in str(cramped)
 
 
 def test_more_time_does_not_lift_the_limit_that_the_text_sets(essay, tmp_path):

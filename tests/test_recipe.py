@@ -1,16 +1,19 @@
 """What is chosen for the user. The rules get a made-up machine, so that no test depends on a timing."""
 
+import math
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
+from distgpt.cluster.place import Place
 from distgpt.errors import NoRoomError
 from distgpt.model.parameters import parameter_count
 from distgpt.recipe.choice import choose
 from distgpt.recipe.sizes import PRESETS
 from distgpt.text.corpus import Corpus, Stream
 from distgpt.text.vocabulary import Vocabulary
+from distgpt.training.tasks import memory_needed
 
 VOCABULARY = Vocabulary.of("".join(map(chr, range(32, 127))))
 HOUR = 3600
@@ -20,10 +23,11 @@ HOUR = 3600
 def corpus(tmp_path):
     """Texts of any length: the files are sparse."""
 
-    def make(tokens):
+    def make(tokens, held_out=None):
         with (path := tmp_path / str(tokens)).open("wb") as file:
             file.truncate(2 * tokens)
-        return Corpus(VOCABULARY, Stream(path, tokens), Stream(path, min(tokens // 9, 200_000)), "", (), ())
+        validation = Stream(path, held_out or min(tokens // 9, 200_000))
+        return Corpus(VOCABULARY, Stream(path, tokens), validation, "", (), ())
 
     return make
 
@@ -32,13 +36,41 @@ def parameters(settings):
     return parameter_count(settings.shape(len(VOCABULARY)))
 
 
-def step_seconds(settings):
-    """About what an Ice Lake core does."""
-    return 5e-4 + 2.4e-11 * parameters(settings) * settings.step_tokens / settings.workers
+@dataclass(frozen=True)
+class Machine:
+    cores: int = 1024
+    ranks: int = 1
+    memory: float = math.inf
+    slowness: float | None = 1  # None: its speed must not matter
+
+    def has_room(self, settings):
+        return memory_needed(settings, settings.shape(len(VOCABULARY)), Place(0, self.ranks)) <= self.memory
+
+    def step_seconds(self, settings):
+        """About what Ice Lake cores do."""
+        if not self.has_room(settings):
+            raise NoRoomError("Too large.")
+        windows = math.ceil(settings.batch / settings.shards) * math.ceil(settings.shards / self.cores)
+        gradient = 2.4e-11 * parameters(settings) * settings.context * windows
+        return self.slowness * (2.5e-4 * settings.shards + gradient)
 
 
-def chosen(corpus, workers=2, seconds=step_seconds, **given):
-    return choose({"data": ("text",), "workers": workers} | given, corpus, workers, seconds).settings
+FAST, UNTIMED = Machine(), Machine(slowness=None)
+step_seconds = FAST.step_seconds
+
+
+def choice_of(corpus, workers=2, machine=FAST, has_parent=False, **given):
+    given = {"data": ("text",), "workers": workers} | given
+    return choose(given, corpus, workers * machine.ranks, machine, has_parent)
+
+
+def chosen(*arguments, **given):
+    return choice_of(*arguments, **given).settings
+
+
+def recipe(settings):
+    """Without what only shares out the work."""
+    return replace(settings, workers=1, shards=1)
 
 
 def passes(settings, corpus):
@@ -55,7 +87,7 @@ def test_more_time_or_text_never_gives_a_smaller_model(corpus):
 
 def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus):
     text = corpus(10**6)
-    choice = choose({"data": ("text",), "workers": 2, "time": 8 * HOUR}, text, 2, step_seconds)
+    choice = choice_of(text, time=8 * HOUR)
     night = choice.settings
     assert night.steps * step_seconds(night) < HOUR
     assert passes(night, text) == pytest.approx(25, rel=0.05)
@@ -64,12 +96,48 @@ def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus)
     assert chosen(text, time=60).steps is None
 
 
-def test_a_night_on_a_library_keeps_sixteen_workers_busy(corpus):
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize(
+    "given",
+    [{}, {"time": 8 * HOUR}, {"steps": 2000}, {"preset": "tiny"}, {"preset": "medium", "time": 8 * HOUR}],
+)
+@pytest.mark.parametrize("tokens", [30_000, 10**6])
+def test_more_workers_train_a_small_text_as_two_do(corpus, tokens, given, ranks):
+    two = chosen(corpus(tokens), **given)
+    for workers in (1, 3, 8, 16, 64):
+        settings, lines = choice_of(corpus(tokens), workers, Machine(ranks=ranks), **given)
+        for name in (*PRESETS["tiny"]._fields, "steps", "lr"):
+            assert getattr(settings, name) == getattr(two, name)
+        assert "preset" in given or recipe(settings) == recipe(two)
+        assert settings.shards == min(workers * ranks, settings.batch)
+        assert settings.workers == math.ceil(settings.shards / ranks)
+        told = f"Workers: only {settings.shards} of {workers * ranks} are used"
+        assert lines[-1].startswith(told) == (settings.shards < workers * ranks)
+
+
+@pytest.mark.parametrize(("tokens", "step"), [(4 * 10**6, 1024), (3 * 10**7, 4096), (3 * 10**8, 16_384)])
+def test_without_time_the_batch_follows_the_text_alone(corpus, tokens, step):
+    few, many = (chosen(corpus(tokens), workers, UNTIMED) for workers in (1, 64))
+    assert recipe(few) == recipe(many)
+    assert many.step_tokens == step and many.shards == many.batch
+
+
+def test_a_short_timed_run_gets_no_larger_batch_and_no_more_workers_than_cores(corpus):
+    text, two_cores = corpus(10**6), Machine(cores=2)
+    for workers in (8, 16, 64):
+        settings, lines = choice_of(text, workers, two_cores, time=60)
+        assert settings == chosen(text, 2, two_cores, time=60)
+        assert "one for each core" in lines[-1]
+        assert chosen(text, workers, time=60).step_tokens <= 2048
+
+
+@pytest.mark.parametrize("workers", [16, 64])
+def test_a_night_on_a_library_keeps_many_workers_busy(corpus, workers):
     text = corpus(300 * 10**6)
-    settings = chosen(text, workers=16, time=8 * HOUR)
+    settings = chosen(text, workers=workers, time=8 * HOUR)
     steps = settings.time / step_seconds(settings)
-    assert settings.shards == 16 and settings.batch % 16 == 0
-    assert settings.step_tokens / 16 >= 512
+    assert settings.shards == settings.workers == workers and settings.batch % workers == 0
+    assert settings.step_tokens / workers >= 512
     assert 10**7 < parameters(settings) < 10**8
     assert steps > 10_000 and 1 < steps * settings.step_tokens / text.train.length < 10
     assert (settings.steps, settings.dropout) == (None, 0)
@@ -79,14 +147,14 @@ def test_a_night_on_a_library_keeps_sixteen_workers_busy(corpus):
 @pytest.mark.parametrize("given", [{}, {"preset": "small"}, {"layers": 2, "width": 64}])
 def test_without_a_limit_the_length_suits_the_text_and_not_the_machine(corpus, given):
     essay, library = corpus(20_000), corpus(300 * 10**6)
-    short, long = (chosen(text, seconds=None, **given) for text in (essay, library))
+    short, long = (chosen(text, machine=UNTIMED, **given) for text in (essay, library))
     assert passes(short, essay) < 1.05 * 50 and short.dropout > 0
     assert passes(long, library) > 0.95 and long.dropout == 0
 
 
 def test_steps_alone_keep_the_small_shape(corpus):
     for text in (corpus(10**4), corpus(10**8)):
-        settings = chosen(text, seconds=None, steps=500)
+        settings = chosen(text, machine=UNTIMED, steps=500)
         assert tuple(getattr(settings, name) for name in PRESETS["small"]._fields) == PRESETS["small"]
         assert (settings.steps, settings.first_context) == (500, 0)
 
@@ -107,15 +175,42 @@ def test_the_optimizer_follows_the_shape_the_batch_and_the_passes(corpus):
     assert chosen(text, steps=200).warmup < small.warmup
 
 
-def test_the_ladder_ends_where_memory_does(corpus):
-    def cramped(settings):
-        if settings.width > 128:
-            raise NoRoomError("Too large.")
-        return step_seconds(settings)
-
-    assert chosen(corpus(10**8), seconds=cramped, time=8 * HOUR).width == 128
+@pytest.mark.parametrize("given", [{}, {"time": 8 * HOUR}])
+def test_the_ladder_ends_where_memory_does(corpus, given):
+    text, widths = corpus(3 * 10**8), []
+    for megabytes in (150, 200, 300, 450):
+        machine = Machine(memory=megabytes * 10**6)
+        settings, lines = choice_of(text, 16, machine, **given)
+        assert machine.has_room(settings) and "would not fit in the free memory" in lines[1]
+        assert settings.width >= chosen(text, 1, machine, **given).width
+        widths.append(settings.width)
+    assert widths == [64, 128, 192, 256]
     with pytest.raises(NoRoomError):
-        chosen(corpus(10**8), seconds=cramped, time=8 * HOUR, width=256)
+        chosen(text, 1, Machine(memory=2e8), time=8 * HOUR, width=2048)
+
+
+def test_little_memory_costs_workers_before_it_costs_the_usual_model(corpus):
+    text, machine = corpus(3 * 10**8), Machine(memory=2e9)
+    settings, lines = choice_of(text, 16, machine)
+    assert recipe(settings) == recipe(chosen(text, 16))
+    more = settings.shards + 1
+    assert machine.has_room(settings) and not machine.has_room(replace(settings, shards=more, workers=more))
+    assert "free memory" in lines[-1]
+
+
+def test_a_timed_run_validates_on_a_subset_only_if_it_must(corpus):
+    large = corpus(10**6, held_out=2 * 10**7)
+    for given in ({}, {"preset": "medium"}):
+        settings = chosen(large, time=60, **given)
+        seconds = 0.6 * settings.val_tokens / settings.step_tokens * step_seconds(settings)
+        assert 1.5 < seconds < 3
+    assert chosen(large).val_tokens == chosen(large, time=60, val_tokens=0).val_tokens == 0
+    assert chosen(large, time=8 * HOUR).val_tokens == chosen(corpus(10**6), time=5).val_tokens == 0
+    assert chosen(corpus(10**6), time=3, preset="small").val_tokens > 0
+    short = {"preset": "small", "time": 10}
+    assert (
+        chosen(corpus(10**6), **short, has_parent=True).val_tokens > chosen(corpus(10**6), **short).val_tokens
+    )
 
 
 def test_whatever_is_given_wins_and_the_rest_fits_it(corpus):
@@ -135,5 +230,4 @@ def test_whatever_is_given_wins_and_the_rest_fits_it(corpus):
         workers = rng.choice([1, 3, 64])
         settings = chosen(corpus(rng.choice([100, 10**5, 10**9])), workers, **given)
         assert {name: getattr(settings, name) for name in given} == given
-        if "batch" not in given and settings.preset != "article":
-            assert settings.shards == workers and settings.batch % workers == 0
+        assert settings.shards == settings.workers == min(workers, settings.batch)

@@ -1,6 +1,6 @@
 """The loss on a whole stream: every character once, in consecutive windows, always in float32."""
 
-from itertools import pairwise
+from itertools import batched, pairwise
 
 from distgpt.engine.engines import Engine, empty_batch
 from distgpt.model.batch import Text, append_text, next_cut
@@ -13,6 +13,9 @@ from distgpt.text.vocabulary import Vocabulary
 
 PIECE_ROWS = 256
 PIECES_A_TASK = 32
+FEWEST_SUBSET_TASKS = 64  # so that many workers can share a subset
+
+Range = tuple[int, int]
 
 
 def open_text(stream: Stream, vocabulary: Vocabulary) -> Text:
@@ -37,6 +40,18 @@ def cut_text(
 def scoring_tasks(engine: Engine, text: Text, shape: Shape) -> list[tuple[int, int]]:
     """Ranges to share out. They follow from the text and the shape, so the loss is the same whoever helps."""
     return cut_text(engine, text, 0, text.length, PIECES_A_TASK * PIECE_ROWS + shape.context, shape.context)
+
+
+def subset_tasks(engine: Engine, text: Text, shape: Shape, tokens: int) -> list[tuple[Range, ...]]:
+    """Groups of short ranges, evenly spaced over the text, that have about `tokens` tokens in all.
+
+    They follow from the arguments alone. Each token has the context that it has when all are scored.
+    """
+    pieces = cut_text(engine, text, 0, text.length, scoring_plan(shape).rows, shape.context)
+    pieces = [(start, stop) for start, stop in pieces if stop - start > 1]  # A lone <EOS> has no loss.
+    count = max(1, min(len(pieces), round(len(pieces) * tokens / text.length)))
+    chosen = [pieces[(2 * i + 1) * len(pieces) // (2 * count)] for i in range(count)]
+    return list(batched(chosen, max(1, min(PIECES_A_TASK, count // FEWEST_SUBSET_TASKS)), strict=False))
 
 
 class Scorer:

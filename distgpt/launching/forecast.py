@@ -27,6 +27,15 @@ def forecast_of(start: Start, tell: Tell) -> Forecast:
     return Forecast(job.settings, seconds, summary_of(start))
 
 
+def subset_notice(settings: Settings, held_out: int) -> tuple[str, ...]:
+    if not 0 < settings.val_tokens < held_out:
+        return ()
+    return (
+        f"Subset:  each validation scores the same {settings.val_tokens:,} or so of the held-out tokens, "
+        "to save time. `eval` scores them all.",
+    )
+
+
 def summary_of(start: Start) -> tuple[str, ...]:
     job = start.job
     settings, corpus = job.settings, job.corpus
@@ -37,6 +46,7 @@ def summary_of(start: Start) -> tuple[str, ...]:
     return (
         f"Text:    {corpus.train.length:,} tokens to train on, {corpus.validation.length:,} held out, "
         f"vocabulary {len(corpus.vocabulary):,}",
+        *subset_notice(settings, corpus.validation.length),
         *(() if start.description.progress.step else start.description.choice),  # A resume may outdate it.
         f"Model:   {parameter_count(job.shape):,} parameters; {settings.arch}, layers {settings.layers}, "
         f"heads {settings.heads}, width {settings.width}, context {settings.context}",

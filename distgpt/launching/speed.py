@@ -15,14 +15,15 @@ from distgpt.runs.checkpoint import Progress
 from distgpt.runs.folder import Tell
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
-from distgpt.training.machine import usable_cores
+from distgpt.training.machine import free_memory, usable_cores
 from distgpt.training.schedule import cuts_at, validation_steps
 from distgpt.training.shared import Buffers, SharedBytes
-from distgpt.training.tasks import Job, Tasks, piece_windows, require_room
+from distgpt.training.tasks import Job, Tasks, memory_needed, piece_windows, require_room
 
 MESSAGE_SECONDS = 1e-4  # that the server spends on each task
 CROWDING = 1.1  # Workers wait for the slowest, and share the caches.
 TRIES, ENOUGH_SECONDS = 4, 0.2
+MEMORY_MARGIN = 1.1  # Less memory may be free at the start of a run than when it was chosen.
 
 
 class Stopwatch:
@@ -34,6 +35,11 @@ class Stopwatch:
     def __init__(self, corpus: Corpus, place: Place, tell: Tell) -> None:
         self.corpus, self.place, self.tell = corpus, place, tell
         self._known: dict[object, tuple[float, float]] = {}
+        self.ranks, self.cores = place.ranks, place.ranks * usable_cores()
+
+    def has_room(self, settings: Settings) -> bool:
+        needed = memory_needed(settings, settings.shape(len(self.corpus.vocabulary)), self.place)
+        return MEMORY_MARGIN * needed <= free_memory()
 
     def step_seconds(self, settings: Settings) -> float:
         """On average over a run. Raises NoRoomError if there could be no such run."""
@@ -62,7 +68,7 @@ class Stopwatch:
 
     def _timed(self, settings: Settings) -> tuple[float, float]:
         shape = settings.shape(len(self.corpus.vocabulary))
-        key = shape, settings.first_context, settings.batch
+        key = shape, settings.first_context
         if key not in self._known:
             require_room(settings, shape, self.place)
             self._known[key] = self._measure(settings)

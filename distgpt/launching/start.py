@@ -67,7 +67,7 @@ def new_run(
     # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
     most_shards = recorder.ranks.place.ranks * fewest_workers
     stopwatch = Stopwatch(corpus, recorder.ranks.place, recorder.note)
-    settings, choice = choose(given, corpus, most_shards, stopwatch.step_seconds, parent is not None)
+    settings, choice = choose(given, corpus, most_shards, stopwatch, parent is not None)
     description = Description(
         settings,
         names,

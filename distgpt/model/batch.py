@@ -39,7 +39,8 @@ def spread_starts(starts: Integers, count: int, text: Text, seed: int, first: in
     """Where the run's windows `first` to `first + count` begin, if each goes into the widest gap so far.
 
     Steps of the golden ratio round a ring do that. Every part of the text is then seen equally often,
-    where independent draws would repeat some parts and miss others.
+    where independent draws would repeat some parts and miss others. Only runs that began in checkpoint
+    format 1 or 2 use this. Later ones use `training/windows.py`.
     """
     for i in range(count):
         place = (mix(seed, FOR_STARTS) + (first + i) % SPAN * GOLDEN_STEP) % SPAN

@@ -1,10 +1,7 @@
 """Choosing a run's size and length. What the user typed wins over the preset, and that over the rules."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from copy import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from distgpt.errors import NoRoomError
@@ -12,7 +9,8 @@ from distgpt.model.parameters import parameter_count
 from distgpt.options import as_words
 from distgpt.recipe.effort import Effort
 from distgpt.recipe.optimizer import optimizer_settings, two_digits
-from distgpt.recipe.pace import pace
+from distgpt.recipe.pace import pace, validated_tokens
+from distgpt.recipe.sharing import Machine, doubled, grown, sharded
 from distgpt.recipe.sizes import ARTICLE, PRESETS, Size, draft_of, ladder_for
 from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
@@ -25,10 +23,7 @@ UNTIMED_TOKENS = 4e6, 3e8  # Without --time or --steps a run is one pass, but wi
 UNTIMED_TOKENS_A_PARAMETER = 16  # Nobody has offered us any time, so take less of it.
 UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
-TOLD = (*Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout")
-
-StepSeconds = Callable[[Settings], float]
-"""How long a step with these settings takes on this machine."""
+TOLD = (*Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout", "val_tokens")
 
 
 def most_passes(text: int) -> int:
@@ -42,24 +37,25 @@ class Choice(NamedTuple):
 
 
 def choose(
-    given: dict[str, Any], corpus: Corpus, shards: int, step_seconds: StepSeconds, has_parent: bool = False
+    given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, has_parent: bool = False
 ) -> Choice:
-    """`given` has `workers`, and whatever else is not ours to choose. `shards` would keep all workers busy.
+    """`given` has this rank's `workers`, and all else that is not ours to choose. `workers` is for all ranks.
 
-    Only --time makes the choice depend on the machine's speed.
+    Only --time makes the model, the batch or the steps depend on the workers or the machine's speed.
     """
     if given.get("preset") == "article":
         given = ARTICLE | ({"steps": None} if "time" in given else {}) | given
-    return Chooser(given, corpus, shards, step_seconds, has_parent).choice()
+    return Chooser(given, corpus, workers, machine, has_parent).choice()
 
 
 class Chooser:
     def __init__(
-        self, given: dict[str, Any], corpus: Corpus, shards: int, step_seconds: StepSeconds, has_parent: bool
+        self, given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, has_parent: bool
     ) -> None:
-        self.given, self.corpus, self.step_seconds = given, corpus, step_seconds
+        self.given, self.corpus, self.workers, self.machine = given, corpus, workers, machine
+        self.has_parent = has_parent
+        self.lacks_memory = False  # for the next rung
         self.text = corpus.train.length
-        self.draft_of = partial(draft_of, given=given, shards=given.get("shards", shards))
         self.untimed_tokens = min(max(self.text, UNTIMED_TOKENS[0]), UNTIMED_TOKENS[1])
         # --steps alone says nothing about tokens until there is a shape, so it gets a fixed one.
         self.climbs = "preset" not in given and ("time" in given or "steps" not in given)
@@ -68,35 +64,57 @@ class Chooser:
 
     def choice(self) -> Choice:
         given, corpus = self.given, self.corpus
-        draft = self.highest_rung() if self.climbs else self.draft_of(PRESETS[given.get("preset", "small")])
+        draft = self.highest_rung() if self.climbs else self.drafted(PRESETS[given.get("preset", "small")])
         steps = given.get("steps") or self.step_limit(draft)
         expected = max(1, min(steps or math.inf, self.steps_in_time(draft)))
         parameters = parameter_count(draft.shape(len(corpus.vocabulary)))
         effort = Effort(parameters, draft.step_tokens, expected, self.text)
 
-        values = optimizer_settings(effort, draft.width) | pace(draft, effort, corpus.validation.length)
-        values |= {"steps": steps} | given
+        held_out = corpus.validation.length
+        subset = given.get("val_tokens", self.validation_subset(draft))
+        values = optimizer_settings(effort, draft.width) | pace(
+            draft, effort, min(subset or held_out, held_out)
+        )
+        values |= {"steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}
         if "lr" not in given:
             values["lr"] = max(values["lr"], given.get("lr_min", 0))
         settings = replace(draft, **{"lr_min": values["lr"] / 100} | values)
 
         chosen = {name: getattr(settings, name) for name in TOLD if name not in given}
-        if not settings.first_context:
-            chosen.pop("first_context", None)
+        for name in ("first_context", "val_tokens"):
+            if not chosen.get(name):
+                chosen.pop(name, None)
         if not chosen or settings.preset == "article":
-            return Choice(settings, ())
+            return Choice(settings, self.about_workers(settings))
         lines = f"Chosen:  {' '.join(as_words(chosen))}", f"Because: {self.reason(settings, effort)}"
-        return Choice(settings, lines)
+        return Choice(settings, (*lines, *self.about_workers(settings)))
+
+    def drafted(self, size: Size, is_rung: bool = False) -> Settings:
+        """A size with its batch, shards and workers."""
+        given, draft = self.given, draft_of(size, self.given, is_rung)
+        if is_rung and not draft.time and "batch" not in given:
+            draft = doubled(draft, self.untimed_tokens, self.text)
+        if "shards" in given:
+            return draft
+        if draft.time and "batch" not in given:
+            return grown(draft, self.workers, self.machine, self.text, given.get("steps", math.inf))
+        return sharded(draft, self.workers, self.machine)
 
     def highest_rung(self) -> Settings:
-        """The largest size whose parameters the run can feed."""
+        """The largest size whose parameters the run can feed, and that fits in memory with one worker."""
         best, *higher = ladder_for(self.corpus)
-        with suppress(NoRoomError):
+        try:
             for size in higher:
-                if not self.feeds(size, self.draft_of(size, is_rung=True)):
+                draft = self.drafted(size, is_rung=True)
+                if not self.feeds(size, draft):
+                    break
+                if not self.machine.has_room(draft):
+                    self.lacks_memory = True
                     break
                 best = size
-        return self.draft_of(best, is_rung=True)
+        except NoRoomError:  # It could not even be timed.
+            self.lacks_memory = True
+        return self.drafted(best, is_rung=True)
 
     def feeds(self, size: Size, draft: Settings) -> bool:
         if not draft.time:
@@ -107,7 +125,14 @@ class Chooser:
         return as_good_as_new >= TOKENS_A_PARAMETER * size.parameters
 
     def steps_in_time(self, draft: Settings) -> float:
-        return draft.time / self.step_seconds(draft) if draft.time else math.inf
+        return draft.time / self.machine.step_seconds(draft) if draft.time else math.inf
+
+    def validation_subset(self, draft: Settings) -> int:
+        if not draft.time:
+            return 0
+        return validated_tokens(
+            draft, self.steps_in_time(draft), self.corpus.validation.length, self.has_parent
+        )
 
     def step_limit(self, draft: Settings) -> int | None:
         most = most_passes(self.text) * self.text / draft.step_tokens
@@ -119,6 +144,8 @@ class Chooser:
 
     def reason(self, settings: Settings, effort: Effort) -> str:
         amount = f"{two_digits(effort.tokens):,.0f} tokens ({effort.passes:,.1f} passes)"
+        if self.lacks_memory and self.sizes_model:
+            return f"a larger model would not fit in the free memory. This one gets about {amount}."
         if settings.steps == effort.steps and "steps" not in self.given:
             if settings.time:
                 passes = most_passes(self.text)
@@ -127,3 +154,19 @@ class Chooser:
         if self.sizes_model:
             return f"this machine has time for about {amount}, and a larger model would need more."
         return f"that suits this shape and about {amount}."
+
+    def about_workers(self, settings: Settings) -> tuple[str, ...]:
+        """A line that says why some workers get no shard, if any do not."""
+        if settings.shards >= self.workers:
+            return ()
+        if "shards" in self.given:
+            cause = f"--shards is {settings.shards}"
+        elif settings.shards == settings.batch:
+            cause = f"each needs a window of the batch, which has {settings.batch}"
+            if "batch" not in self.given and "steps" not in self.given and "preset" not in self.given:
+                cause += ". A larger batch would leave this run too few steps"
+        elif settings.time and "batch" not in self.given and settings.shards == self.machine.cores:
+            cause = "more than one for each core would slow the run down"
+        else:
+            cause = "more would not fit in the free memory"
+        return (f"Workers: only {settings.shards} of {self.workers} are used, as {cause}.",)

@@ -4,14 +4,29 @@ import math
 from typing import Any
 
 from distgpt.recipe.effort import Effort
+from distgpt.recipe.optimizer import two_digits
 from distgpt.settings import Settings
+from distgpt.training.schedule import validation_steps
+
+LONGEST_VALIDATION, SUBSET_VALIDATION = 0.1, 0.04  # of --time
+FEWEST_VALIDATED = 1000  # tokens
+
+
+def validated_tokens(draft: Settings, steps_in_time: float, held_out: int, has_parent: bool) -> int:
+    """--val-tokens for a timed run: 0 if it has the time to score all held-out text."""
+    share = validation_steps(draft, held_out) / steps_in_time
+    # The parent's validation comes before the run's time begins, so no step can make up for it.
+    if share <= (SUBSET_VALIDATION if has_parent else LONGEST_VALIDATION):
+        return 0
+    tokens = max(FEWEST_VALIDATED, int(two_digits(held_out * SUBSET_VALIDATION / share)))
+    return tokens if tokens < held_out else 0
 
 
 def pace(draft: Settings, effort: Effort, held_out: int) -> dict[str, Any]:
-    validation_steps = (held_out + 8000) / effort.step_tokens  # with the save of a new best
+    cost = (held_out + 8000) / effort.step_tokens  # in steps, with the save of a new best
     # A short run pays more, to see a curve at all. A timed one pays with its loss, so it pays less.
-    least = max(50, (12 if draft.time else 3) * validation_steps)
-    eval_every = min(60 * validation_steps, max(effort.steps / 4, least))
+    least = max(50, (12 if draft.time else 3) * cost)
+    eval_every = min(60 * cost, max(effort.steps / 4, least))
     return {
         "log_every": min(100, round_number(effort.steps / 20)),
         "eval_every": round_number(eval_every),

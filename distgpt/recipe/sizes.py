@@ -78,7 +78,7 @@ def usual_document(corpus: Corpus) -> float:
     return len(sample) / max(1, sample.count(corpus.vocabulary.bos))
 
 
-def draft_of(size: Size, given: dict[str, Any], shards: int, is_rung: bool = False) -> Settings:
+def draft_of(size: Size, given: dict[str, Any], is_rung: bool = False) -> Settings:
     """A size, bent to what was given. That is enough to time a step: the rest is yet to be chosen."""
     values = size._asdict() | given
     if "heads" not in given:
@@ -90,8 +90,8 @@ def draft_of(size: Size, given: dict[str, Any], shards: int, is_rung: bool = Fal
         values.setdefault("first_context", FIRST_CONTEXT if is_rung else 0)
     if "batch" not in given:
         batch = math.ceil(size.batch * size.context / values["context"]) if is_rung else size.batch
-        values["batch"] = round_up(batch, shards)  # Equal shards keep every worker busy.
-    values.setdefault("shards", min(shards, values["batch"]))
+        values["batch"] = round_up(batch, given.get("shards", 2))  # so that shards can be equal
+    values.setdefault("shards", 1)
     values |= dict.fromkeys(("steps", "lr", "log_every"), 1)
     unchosen = ("lr_min", "warmup", "weight_decay", "dropout", "eval_every", "save_every", "samples")
     values |= dict.fromkeys(unchosen, 0)

@@ -10,12 +10,13 @@ from distgpt.runs.journal import Record
 from distgpt.settings import Settings
 from distgpt.training.listener import Recorder
 from distgpt.training.saving import Saver
-from distgpt.training.schedule import cuts_at, fade_steps, is_last, learning_rate, validation_steps
+from distgpt.training.schedule import cuts_at, fade_steps, is_last, learning_rate
 from distgpt.training.server import Outcome, ParameterServer
 from distgpt.training.traffic import Traffic
 
 MOST_SKIPPED = 20
-MOST_GUESSED = 0.03  # of --time. A guess from very short steps is mostly their messages.
+ESTIMATE_AFTER = 0.1  # of --time. By then all workers have started, and the learning rate has yet to fall.
+MOST_SET_ASIDE = 0.5  # of --time, for a validation whose length is only an estimate
 
 
 class DivergedError(DistgptError):
@@ -44,17 +45,19 @@ class Trainer:
         traffic = Traffic(server.ranks, self.progress, settings.batch, self.listener.note)
         step_seconds = validation_seconds = 0.0
         while not self.progress.finished:
+            validation_seconds = validation_seconds or self._estimate_validation_seconds()
             before, began = self.progress, self.now()
             step = before.step + 1
-            closing_seconds = validation_seconds or self._guess_validation_seconds()
-            expected_end = began - origin + step_seconds + closing_seconds  # if this step were the last
+            expected_end = began - origin + step_seconds + validation_seconds  # if this step were the last
             cuts = cuts_at(settings, before, step, expected_end)
             rate = learning_rate(settings, before, step, expected_end)
             last = is_last(settings, before, step, expected_end)
 
             outcome = server.propose(step, cuts, rate, before.updates)
             step_seconds = self.now() - began
-            validates = last or self._validates(step)
+            # A periodic validation is left out if the last one would then end after --time.
+            has_time = expected_end + validation_seconds < (settings.time or math.inf)
+            validates = last or (has_time and self._validates(step))
             val_loss = server.validate(outcome) if validates else None
             if validates:
                 validation_seconds = self.now() - began - step_seconds
@@ -70,11 +73,12 @@ class Trainer:
                 next_seconds = step_seconds + validation_seconds * self._validates(step + 1)
                 self.saver.save_if_due(after, server.state, next_seconds)
 
-    def _guess_validation_seconds(self) -> float:
-        """The time to set aside for the last validation, until one has been timed."""
-        step_seconds = self.progress.seconds / max(1, self.progress.step)
-        guess = step_seconds * validation_steps(self.settings, self.server.tasks.validation.length)
-        return min(guess, (self.settings.time or 0) * MOST_GUESSED)
+    def _estimate_validation_seconds(self) -> float:
+        """The time to set aside for the last validation, until one has been timed. 0 early in the run."""
+        time, progress = self.settings.time, self.progress
+        if not time or progress.seconds < ESTIMATE_AFTER * time:
+            return 0.0
+        return min(self.server.estimate_validation_seconds(self.now), MOST_SET_ASIDE * time)
 
     def _validates(self, step: int) -> bool:
         return self.settings.eval_every > 0 and step % self.settings.eval_every == 0

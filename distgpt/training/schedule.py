@@ -20,7 +20,7 @@ def share_done(settings: Settings, step: int, seconds: float) -> float:
 
 def validation_steps(settings: Settings, held_out: int) -> float:
     """A validation takes about as long as so many steps."""
-    return SCORING_SHARE * held_out / settings.step_tokens
+    return SCORING_SHARE * min(settings.val_tokens or held_out, held_out) / settings.step_tokens
 
 
 def fade_steps(fade_from: int) -> int:

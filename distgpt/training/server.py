@@ -5,11 +5,12 @@ them, and only there is its Adam state current. All decide alike, because they d
 """
 
 import math
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from distgpt.cluster.ranks import Ranks
-from distgpt.inference.scoring import scoring_tasks
+from distgpt.inference.scoring import Range, scoring_tasks, subset_tasks
 from distgpt.model.adam import BLOCK, Decision, State
 from distgpt.model.matrix import row
 from distgpt.model.parameters import embedding_count, parameter_count
@@ -18,6 +19,7 @@ from distgpt.training.pool import Pool, Task
 from distgpt.training.tasks import Tasks
 
 FEWEST_SHARED_OUT = 100_000  # With fewer parameters, compiled arithmetic is quicker than a message about it.
+TIMED_SHARE = 0.1  # of a validation, to estimate its length
 
 
 class Outcome(NamedTuple):
@@ -36,6 +38,13 @@ class ParameterServer:
         own = ranks.place.owned(parameters)
         self.own, self.whole = self._cut(own.start, own.stop), self._cut(0, parameters)
         self.norms = tasks.buffers.norms[-(-own.start // BLOCK) : -(-own.stop // BLOCK)]
+        self.validation = self._validation_tasks()
+
+    def _validation_tasks(self) -> list[tuple[Range, ...]]:
+        engine, text, shape = self.tasks.engine, self.tasks.validation, self.tasks.shape
+        if 0 < self.settings.val_tokens < text.length:
+            return subset_tasks(engine, text, shape, self.settings.val_tokens)
+        return [(part,) for part in scoring_tasks(engine, text, shape)]
 
     def _cut(self, start: int, stop: int) -> list[tuple[int, int]]:
         """A range of whole blocks for each worker."""
@@ -97,11 +106,27 @@ class ParameterServer:
 
     def validate(self, outcome: Outcome | None = None) -> float:
         """The held-out loss of the weights: as they are, or as committing `outcome` would leave them."""
-        state = self.current ^ bool(outcome and outcome.updated)
-        ranges = scoring_tasks(self.tasks.engine, self.tasks.validation, self.tasks.shape)
-        ours = [("score", state, *ranges[i]) for i in self.ranks.place.part(len(ranges))]
-        scores = self.ranks.joined(self.pool.run(ours))
+        scores = self._score(self.current ^ bool(outcome and outcome.updated), self.validation)
         return float(sum(loss for loss, _ in scores) / sum(count for _, count in scores))
+
+    def estimate_validation_seconds(self, now: Callable[[], float]) -> float:
+        """Times about a tenth of a validation, on as many workers as a whole one would use."""
+        context, workers, parts = self.settings.context, self.settings.shards, []
+        for task in self.validation:
+            start, stop = task[0]
+            length = math.ceil(TIMED_SHARE * _tokens([task]) / context) * context
+            parts.append(((start, min(stop, start + length)),))
+        whole = _tokens(self.validation)
+        spacing = min(round(_tokens(parts) / whole / TIMED_SHARE), len(parts) // workers)
+        parts = parts[:: max(1, spacing)]
+        self._score(self.current, [((0, 1),)] * workers)  # A worker's first scoring also makes its workspace.
+        began = now()
+        self._score(self.current, parts)
+        return (now() - began) * whole / _tokens(parts)
+
+    def _score(self, state: int, tasks: Sequence[tuple[Range, ...]]) -> list[tuple[float, int]]:
+        ours = [("score", state, *tasks[i]) for i in self.ranks.place.part(len(tasks))]
+        return self.ranks.joined(self.pool.run(ours))
 
     def commit(self, outcome: Outcome) -> None:
         self.current ^= outcome.updated
@@ -109,3 +134,7 @@ class ParameterServer:
     def _on(self, ranges: list[tuple[int, int]], name: str, *arguments: Any) -> list[Any]:
         tasks: list[Task] = [(name, *arguments, *part) for part in ranges]
         return [getattr(self.tasks, name)(*tasks[0][1:])] if self.works_alone else self.pool.run(tasks)
+
+
+def _tokens(tasks: Sequence[tuple[Range, ...]]) -> int:
+    return sum(stop - start for task in tasks for start, stop in task)

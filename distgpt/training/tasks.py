@@ -7,7 +7,7 @@ from typing import Any
 
 from distgpt.cluster.place import ALONE, Place
 from distgpt.engine.engines import Engine, allocate, empty_batch
-from distgpt.inference.scoring import Scorer, open_text, scoring_plan
+from distgpt.inference.scoring import Range, Scorer, open_text, scoring_plan
 from distgpt.model.adam import BLOCK, Decision, merge, merge_and_update
 from distgpt.model.batch import draw_starts, load_windows, spread_starts
 from distgpt.model.gpt import Gradient, Model, backward, score
@@ -19,6 +19,7 @@ from distgpt.settings import Settings
 from distgpt.text.corpus import Corpus
 from distgpt.training.machine import require_memory
 from distgpt.training.shared import Buffers, SharedBytes
+from distgpt.training.windows import EvenWindows
 
 PIECE_ROWS = 512  # A shard goes through the model in pieces, so a large batch costs time, not memory.
 MOST_KEPT_MAPS = 32 << 20  # Beyond so many attention probabilities, backward computes them again.
@@ -82,6 +83,7 @@ class Tasks:
         self.validation = open_text(job.corpus.validation, job.corpus.vocabulary)
         self.piece = piece_windows(job.settings)
         self.starts = allocate(self.piece * self.shape.context, "q")
+        self.even = EvenWindows(job.settings, self.train.length)
         self.spare = allocate(BLOCK)
         self.batch = empty_batch(self.piece * self.shape.context)
 
@@ -100,11 +102,11 @@ class Tasks:
         """
         engine, settings = self.engine, self.settings
         model = Model(self.shape, self.buffers.states[state].weights, settings.dropout)
-        start, stop = (settings.batch * i // settings.shards * cuts for i in (shard, shard + 1))
+        start, stop = (settings.batch * cuts * i // settings.shards for i in (shard, shard + 1))
         slot, loss, tokens = row(self.buffers.slots, shard - self.shards.start), 0.0, 0
         for first in range(start, stop, self.piece * cuts):
             count = min(self.piece * cuts, stop - first)
-            self._place_windows(step, settings.batch * cuts, first, count)
+            self._place_windows(step, cuts, first, count)
             rows = engine[load_windows](
                 self.batch,
                 self.train,
@@ -115,20 +117,28 @@ class Tasks:
                 step,
                 first,
             )
+            if not rows:  # Each window was a lone <EOS>, which has nothing to predict.
+                continue
             if rows != self.batch.rows:
                 self.batch = self.batch._replace(rows=rows)
             loss += engine[score](model, self.batch, self.work)
-            engine[backward](Gradient(slot, first > start), model, self.batch, self.work)
+            engine[backward](Gradient(slot, tokens > 0), model, self.batch, self.work)
             tokens += rows
+        if not tokens:
+            slot[:] = allocate(len(slot))
         return loss, tokens
 
-    def _place_windows(self, step: int, windows: int, first: int, count: int) -> None:
-        """Overwrite `starts` for `count` of the step's `windows`, from `first` on."""
+    def _place_windows(self, step: int, cuts: int, first: int, count: int) -> None:
+        """Overwrite `starts` for `count` of the step's windows, from `first` on."""
         seed, how = self.settings.seed, self.settings.windows
         if self.job.sampler is not None:
             for i in range(count):
                 self.starts[i] = self.job.sampler(step, first + i, self.train.length) % self.train.length
+        elif how == "even" and self.job.first_format >= 3:
+            for i in range(count):
+                self.starts[i] = self.even.start(step, cuts, first + i)
         elif how == "even":
+            windows = self.settings.batch * cuts
             self.engine[spread_starts](self.starts, count, self.train, seed, step * windows + first)
         else:
             self.engine[draw_starts](self.starts, count, self.train, seed, step, first, how == "prefix")
@@ -150,5 +160,8 @@ class Tasks:
             new, buffers.norms, old, terms, Decision(*decision), self.spare, start, stop
         )
 
-    def score(self, state: int, start: int, stop: int) -> tuple[float, int]:
-        return self.scorer.score(self.buffers.states[state].weights, self.validation, start, stop)
+    def score(self, state: int, *ranges: Range) -> tuple[float, int]:
+        """The summed loss of some ranges of the held-out text, and how many tokens it is for."""
+        weights = self.buffers.states[state].weights
+        scores = [self.scorer.score(weights, self.validation, *part) for part in ranges]
+        return sum(loss for loss, _ in scores), sum(count for _, count in scores)

@@ -29,6 +29,7 @@ class Traffic:
             times = round(share / (1 - share) * (1 - MODEST) / MODEST)
             self.tell(
                 f"The network takes {share:.0%} of each step. A new run with a larger batch, about "
-                f"--batch {times * self.batch}, would bring that to {MODEST:.0%}. Fewer ranks also help."
+                f"--batch {times * self.batch}, would bring that to {MODEST:.0%}. Fewer ranks also help, "
+                "and are the better cure for a small text, which a larger batch trains worse."
             )
         return {"network": share}
