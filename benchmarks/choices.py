@@ -3,9 +3,10 @@
 Steps are timed on one core here, and then shared out among cores that this machine may not have.
 """
 
+import time
 from unittest import mock
 
-from harness import SCRATCH, SHAPES, machine, table, text_for
+from harness import SCRATCH, machine, table
 
 from distgpt.cluster.place import ALONE
 from distgpt.launching import speed
@@ -13,7 +14,9 @@ from distgpt.model.parameters import parameter_count
 from distgpt.options import duration, spell_duration
 from distgpt.recipe.choice import choose
 from distgpt.runs.checkpoint import Progress
-from distgpt.text.corpus import TextOptions, prepare
+from distgpt.text.corpus import Corpus, Stream
+from distgpt.text.holdout import held_out_size
+from distgpt.text.vocabulary import Vocabulary
 from distgpt.training.tasks import memory_needed
 
 CASES = (
@@ -23,16 +26,25 @@ CASES = (
 BYTES_A_CORE = 2 * 10**9
 
 
+def corpus_of_length(characters: int) -> Corpus:
+    """One document of equal tokens, in a sparse file: the rules look only at lengths."""
+    with (path := SCRATCH / str(characters)).open("wb") as file:
+        file.truncate(2 * characters)
+    held_out, vocabulary = held_out_size(characters), Vocabulary.of("".join(map(chr, range(32, 97))))
+    return Corpus(vocabulary, Stream(path, characters - held_out), Stream(path, held_out), "", (), ())
+
+
 def main() -> None:
     print(machine())
     shape_heading = "Layers, width, context, batch"
     row = table(
         "MB", "Time", "Cores", "Used", shape_heading, "Parameters", "Steps", "Passes", "lr", "Takes", "Memory"
     )
-    for megabytes, time, cores in CASES:
-        corpus = prepare([text_for(SHAPES["small"], megabytes * 10**6)], TextOptions(), SCRATCH / "tokens")
-        given = {"data": ("text",), "workers": cores} | ({"time": duration(time)} if time else {})
+    for megabytes, limit, cores in CASES:
+        corpus = corpus_of_length(megabytes * 10**6)
+        given = {"data": ("text",), "workers": cores} | ({"time": duration(limit)} if limit else {})
         with (
+            mock.patch.object(time, "perf_counter", time.process_time),  # Other programs do not count.
             mock.patch.object(speed, "usable_cores", return_value=cores),
             mock.patch.object(speed, "free_memory", return_value=cores * BYTES_A_CORE),
         ):
@@ -43,7 +55,7 @@ def main() -> None:
         shape = settings.shape(len(corpus.vocabulary))
         row(
             megabytes,
-            time or "none",
+            limit or "none",
             cores,
             settings.workers,
             f"{settings.layers}, {settings.width}, {settings.context}, {settings.batch}",
