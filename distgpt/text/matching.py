@@ -22,17 +22,18 @@ IGNORED = " \t\n\xa0\u3000\"'‘’“”«»"
 MOST_INDEXED = 250_000  # Entries. A longer text is indexed more sparsely, so shorter passages may be missed.
 LONGEST_SEED = 126  # letters that are hashed together
 BLOCK = 1 << 16
+_SCRAMBLED = bytes(167 * byte % 256 for byte in range(256))
 
 type Ranges = list[tuple[int, int]]
 """(start, stop) pairs, in order and apart."""
 
 
 class Letters:
-    """A text in a temporary file: the low byte of each character, without the ignored ones."""
+    """A text in a temporary file: a one-byte hash of each character, without the ignored ones."""
 
     def __init__(self, folder: Path, ignored: Iterable[str]) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._ignored = bytes({ord(character) & 0xFF for character in ignored})
+        self._ignored = _hashed("".join(ignored))
         self.length = 0
 
     def close(self) -> None:
@@ -44,7 +45,7 @@ class Letters:
 
     def append_text(self, chunks: Iterable[str]) -> None:
         for chunk in chunks:
-            self.append(_low_bytes(chunk).translate(None, self._ignored))
+            self.append(_hashed(chunk).translate(None, self._ignored))
 
     def read(self, start: int, stop: int) -> bytes:
         self._file.seek(start)
@@ -58,7 +59,7 @@ class Letters:
         for chunk in chunks:
             if len(found) == len(wanted):
                 break
-            flags = _low_bytes(chunk).translate(is_letter)
+            flags = _hashed(chunk).translate(is_letter)
             count = flags.count(1)
             if wanted[len(found)] < letters + count:
                 places = array("q", compress(range(characters, characters + len(chunk)), flags))
@@ -79,8 +80,13 @@ def letters_of(chunks: Iterable[str], folder: Path, ignored: Iterable[str]) -> I
         letters.close()
 
 
-def _low_bytes(text: str) -> bytes:
-    return text.encode() if text.isascii() else text.encode("utf-32-le", "surrogatepass")[::4]
+def _hashed(text: str) -> bytes:
+    """One byte for each character: its code point's lowest, XOR a scrambled form of the next."""
+    if text.isascii():
+        return text.encode()
+    code_points = text.encode("utf-32-le", "surrogatepass")
+    low, high = code_points[::4], code_points[1::4].translate(_SCRAMBLED)
+    return (int.from_bytes(low) ^ int.from_bytes(high)).to_bytes(len(text))
 
 
 class Match(NamedTuple):
