@@ -149,7 +149,7 @@ def test_sigkill_while_saving(stage):
         time.sleep(0.002)
         server.suspend()
         wait_for(lambda: server.status() == psutil.STATUS_STOPPED)
-        return any((stage.run / ".saving").glob("*"))
+        return any(stage.run.glob(".saving*/*"))
 
     wait_for(is_caught_saving)
     server.kill()

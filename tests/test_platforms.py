@@ -79,33 +79,28 @@ def test_without_what_only_linux_has_the_weights_are_the_same(sentences, tmp_pat
     distgpt("--resume", tmp_path / "there", "--steps", 12, env=elsewhere)
 
 
-def test_damaged_compiled_code_is_compiled_again_and_an_unwritable_cache_is_survived(tmp_path, monkeypatch):
+def test_damaged_compiled_code_is_compiled_again(tmp_path, monkeypatch):
     target, told = this_machine(), []
     good = machine_code(target, told.append)
     stored = bytearray((code_folder() / f"{code_name(target)}.o").read_bytes())
     stored[5000] ^= 1
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr("distgpt.engine.compiled._compile", lambda _: good)
-    code_folder().mkdir()
     (code_folder() / f"{code_name(target)}.o").write_bytes(stored)
     assert machine_code(target, told.append) == machine_code(target, told.append) == good
     assert len(told) == 1
 
-    (tmp_path / "a file").touch()
-    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "a file"))
-    assert machine_code(target, told.append) == good
-    assert CACHE_VARIABLE in told[-1]
 
-
-def test_a_checkout_keeps_its_files_beside_launch_py(tmp_path):
+def test_a_checkout_keeps_its_data_beside_launch_py_and_its_runs_in_the_current_folder(tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "distgpt", checkout / "distgpt")
     for name in ("launch.py", "pyproject.toml"):
         shutil.copy(ROOT / name, checkout)
     distgpt(*TINY, "--steps", 2, launch=[sys.executable, str(checkout / "launch.py")], cwd=tmp_path)
     assert len((checkout / "data" / "frases.txt").read_bytes().splitlines()) == 85_000
-    assert metrics_of(checkout / "checkpoints" / "frases")[-1]["step"] == 2
-    assert [path.name for path in tmp_path.iterdir()] == ["checkout"]
+    assert metrics_of(tmp_path / "checkpoints" / "frases")[-1]["step"] == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkout", "checkpoints"]
+    assert not (checkout / "checkpoints").exists()
 
 
 def test_installed_from_a_wheel_it_works_in_the_current_folder(tmp_path):

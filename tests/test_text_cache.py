@@ -96,11 +96,11 @@ def test_the_next_start_cleans_up_after_a_killed_one(text, cache, tmp_path):
     process.stdout.readline()
     process.kill()
     process.communicate()
-    assert list(cache.rglob("*.tmp"))
+    assert list(cache.rglob(".writing*"))
     other = tmp_path / "other.txt"
     other.write_bytes(b"x" * 200)
     load(other, cache)
-    assert not list(cache.rglob("*.tmp"))
+    assert not list(cache.rglob(".writing*"))
     assert load(text, cache).fingerprint == load(text, tmp_path / "fresh").fingerprint
 
 
@@ -146,4 +146,4 @@ def test_an_unwritable_cache_names_the_variable(text):
 def test_a_full_disk_names_the_variable_and_leaves_no_temporary_file(text, cache):
     process = start(text, cache, "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))")
     assert b"Set DISTGPT_CACHE" in process.communicate()[1]
-    assert not list(cache.rglob("*.tmp"))
+    assert not list(cache.rglob(".writing*"))

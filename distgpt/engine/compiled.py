@@ -3,7 +3,7 @@
 Workers load the finished object file with llvmlite alone, so they never pay for importing Numba.
 """
 
-__lazy_modules__ = ["filelock", "platformdirs", "scipy.linalg"]
+__lazy_modules__ = ["platformdirs", "scipy.linalg"]
 
 import ctypes
 import hashlib
@@ -15,17 +15,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 from scipy.linalg import cython_blas
 
 from distgpt import linux
+from distgpt.caching import locked, read_checksummed, write_checksummed
 from distgpt.engine.interface import flattened, parameter_types
 from distgpt.engine.target import Target
 from distgpt.errors import DistgptError
-from distgpt.files import cache_folder, replace_durably
+from distgpt.files import CACHE_VARIABLE, cache_folder, preferred_cache_folder, remove_staging
 
 PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -60,30 +60,25 @@ def code_folder() -> Path:
 
 def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
     """The object file for a CPU: from the cache, or compiled now, once for all who are waiting for it."""
+    name = f"{code_name(target)}.o"
+    preferred = preferred_cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
+    if code := read_checksummed(preferred / name):  # Even if it is read-only, as in a container's image.
+        return code
     folder = code_folder()
-    path = folder / f"{code_name(target)}.o"
-    if code := _cached(path):
+    if code := read_checksummed(folder / name):
         return code
     tell("Compiling the model for this CPU. This happens only once.")
+    if folder != preferred:
+        tell(f"Cannot write in {preferred}, so the compiled code goes to {folder}.")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / "lock"):
-            if not (code := _cached(path)):
+        with locked(folder):
+            remove_staging(folder)
+            if not (code := read_checksummed(folder / name)):
                 code = _compile(target)
-                (folder / "unfinished").write_bytes(hashlib.sha256(code).digest() + code)
-                replace_durably(folder / "unfinished", path)
+                write_checksummed(folder / name, code)
     except OSError as error:
-        tell(f"Cannot keep the compiled code in {folder} ({error.strerror}). DISTGPT_CACHE moves it.")
+        tell(f"Cannot keep the compiled code in {folder} ({error.strerror}). {CACHE_VARIABLE} moves it.")
     return code or _compile(target)
-
-
-def _cached(path: Path) -> bytes | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = content[:32], content[32:]
-    return code if hashlib.sha256(code).digest() == digest else None
 
 
 def _compile(target: Target) -> bytes:

@@ -1,14 +1,12 @@
 """Taking a folder to train in, so that no run is ever overwritten."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from distgpt.errors import InputError
 from distgpt.files import shown
 from distgpt.options import command
-from distgpt.runs.folder import RunFolder, Tell
+from distgpt.runs.folder import RunFolder, Tell, numbered
 from distgpt.runs.owner import OccupiedError, Ownership, refuse_if_owned
 
 
@@ -37,11 +35,6 @@ def claim_numbered(wanted: RunFolder, tell: Tell) -> Ownership:
         with suppress(OccupiedError):
             if not (path := next(paths)).is_file():
                 return claim_vacant(RunFolder(path), tell)
-
-
-def numbered(path: Path) -> Iterator[Path]:
-    yield path
-    yield from (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
 
 
 def require_vacant(folder: RunFolder) -> None:

@@ -1,13 +1,14 @@
 """A run's folder: naming, finding, saving and pruning its checkpoints."""
 
 import contextlib
+import itertools
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from distgpt.errors import InputError
-from distgpt.files import replace_durably
+from distgpt.files import remove_staging, staged
 from distgpt.model.adam import State
 from distgpt.runs.checkpoint import (
     Checkpoint,
@@ -20,19 +21,40 @@ from distgpt.runs.checkpoint import (
 
 NEWEST_KEPT = 3
 DAMAGED = ".damaged"
+SAVING = ".saving"  # begins the name of the folder in which a file is staged
 
 Tell = Callable[[str], None]
 
 
 class RunFolder:
+    """`path` changes if another run takes it during training, so keep the folder and not its paths."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics = path / "metrics.jsonl"
-        self.events = path / "events.jsonl"
-        self.log = path / "train.log"
-        self.unfinished = path / ".saving"
-        self.heartbeat = path / ".owner"
-        self.lock = path / ".lock"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.path / ".owner"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
 
     def file_of(self, step: int) -> Path:
         return self.path / f"step-{step:08}.safetensors"
@@ -91,28 +113,18 @@ class RunFolder:
 
     def save(self, description: Description, state: State) -> None:
         """Raises OSError if it cannot, and then leaves the folder as it was."""
-        with self._replacing(self.file_of(description.progress.step)) as written:
+        with staged(self.file_of(description.progress.step), SAVING) as written:
             write_checkpoint(written, description, state)
             with contextlib.suppress(OSError):  # safetensors makes it private; follow the umask instead.
-                written.chmod(self.unfinished.stat().st_mode & 0o666)
+                written.chmod(written.parent.stat().st_mode & 0o666)
 
     def copy_in(self, path: Path) -> None:
         """Another run's file, under the same name."""
-        with self._replacing(self.path / path.name) as written:
+        with staged(self.path / path.name, SAVING) as written:
             shutil.copyfile(path, written)
 
-    @contextlib.contextmanager
-    def _replacing(self, target: Path) -> Iterator[Path]:
-        """Where to write what becomes `target` once it is whole."""
-        try:
-            self.unfinished.mkdir(exist_ok=True)
-            yield self.unfinished / "file"
-            replace_durably(self.unfinished / "file", target)
-        finally:
-            self.remove_unfinished()
-
     def remove_unfinished(self) -> None:
-        shutil.rmtree(self.unfinished, ignore_errors=True)
+        remove_staging(self.path, SAVING)
 
     def prune(self, finished: bool) -> None:
         """Keep the newest few, and the one that each of them calls the best: any of them may be resumed."""
@@ -127,6 +139,11 @@ class RunFolder:
             if path not in kept:
                 with contextlib.suppress(OSError):  # Windows refuses while it is being read. Next time, then.
                     path.unlink()
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
 
 
 def find_checkpoint(run: Path, which: str, tell: Tell, keep: tuple[str, ...] = ()) -> Checkpoint:

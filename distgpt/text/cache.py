@@ -17,10 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock
-
+from distgpt.caching import locked, read_checksummed, write_checksummed
 from distgpt.errors import InputError
-from distgpt.files import CACHE_VARIABLE, replace_durably
+from distgpt.files import CACHE_VARIABLE, remove_staging, staged
 from distgpt.text.reading import read_bytes
 
 FORMAT = 1  # Raise it whenever the same files would give other tokens.
@@ -61,13 +60,8 @@ class Entry:
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Write a file that appears whole or not at all."""
-        temporary = self.folder / f"{name}.tmp"
-        try:
-            with temporary.open("wb") as file:
-                yield file
-            replace_durably(temporary, self.folder / name)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with staged(self.folder / name) as written, written.open("wb") as file:
+            yield file
 
     def checksum(self, name: str) -> str | None:
         try:
@@ -80,16 +74,12 @@ class Entry:
         """Record a result. It must not be filed under a version that it did not come from."""
         if _version_of(self.files) != self.version:
             raise InputError("The text changed while it was being read. Start again once it is complete.")
-        with self.create(name) as file:
-            file.write(json.dumps({"value": value, "checksum": digest_of(value)}).encode())
+        write_checksummed(self.folder / name, json.dumps(value).encode())
 
     def load(self, name: str) -> Any:
         """What `store` wrote, or None if that is missing or damaged."""
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            record = json.loads((self.folder / name).read_bytes())
-            if record["checksum"] == digest_of(record["value"]):
-                return record["value"]
-        return None
+        content = read_checksummed(self.folder / name)
+        return None if content is None else json.loads(content)
 
 
 @contextmanager
@@ -98,8 +88,7 @@ def open_entry(cache: Path, request: object, files: Sequence[Path]) -> Iterator[
     origin, version = name_for(request), _version_of(files)
     folder = cache.absolute() / f"{origin}-{version}"
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "lock"):
+        with locked(cache):
             folder.mkdir(exist_ok=True)
             os.utime(folder)
             _tidy(folder, origin)
@@ -117,8 +106,8 @@ def open_entry(cache: Path, request: object, files: Sequence[Path]) -> Iterator[
 
 def _tidy(current: Path, origin: str) -> None:
     """Delete old entries, and temporary files: we hold the lock, so their writers are dead."""
-    for temporary in current.parent.glob(f"{_ENTRIES}/*.tmp"):
-        temporary.unlink()
+    for entry in current.parent.glob(_ENTRIES):
+        remove_staging(entry)
     last_used = {entry: entry.stat().st_mtime for entry in current.parent.glob(_ENTRIES) if entry != current}
     versions = sorted(
         (entry for entry in last_used if entry.name.startswith(origin)), key=last_used.__getitem__

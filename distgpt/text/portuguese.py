@@ -5,14 +5,12 @@ gender and number of the subject, so that whatever is drawn agrees.
 """
 
 import itertools
-import os
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from distgpt.errors import InputError
-from distgpt.files import replace_durably
+from distgpt.files import staged
 from distgpt.text import portuguese_words as words
 
 BUILT_IN_NAME = "frases.txt"
@@ -31,16 +29,12 @@ def write_corpus(out: Path, count: int = 85_000, seed: int = 42) -> None:
         raise InputError(f"{out} is a folder. Name a file, such as {out / BUILT_IN_NAME}.")
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is a pipe or a device. Name a file.")
-    temporary = out.with_name(f".{out.name}.{os.getpid()}.tmp")  # Several runs may start together.
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(text.encode())
-        replace_durably(temporary, out)
+        with staged(out) as written:
+            written.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror or error}.") from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def draw_sentences(count: int, seed: int) -> list[str]:
