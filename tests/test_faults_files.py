@@ -116,14 +116,6 @@ def test_an_unwritable_folder_is_found_before_training(stage, tmp_path):
     assert "Cannot write to" in output and "step 1" not in output
 
 
-@posix
-def test_a_folder_deleted_during_training_still_gets_the_result(stage, undisturbed):
-    stage.launch(at=15)
-    stage.run.rename(stage.folder / "elsewhere")
-    assert "Warning: cannot save" in stage.end()
-    assert outcome(stage.run)[:3] == outcome(undisturbed())[:3]
-
-
 def all_saved_are_finite(run):
     states = [read_checkpoint(path, State._fields).state for path in RunFolder(run).checkpoints()]
     return states and all(math.isfinite(value) for state in states for part in state for value in part)

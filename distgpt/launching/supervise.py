@@ -32,6 +32,7 @@ def supervise(
     start: Start, folder: RunFolder, owner: Ownership | None, stop: StopRequest, recorder: Recorder
 ) -> Progress:
     """Train until the run has finished and is saved, or raise. Only a cluster's leader is an `owner`."""
+    folder = owner.folder if owner else folder  # The owner changes its path if another run takes that.
     job, description, ranks, clock = start.job, start.description, recorder.ranks, Clock()
     size = Buffers.size(parameter_count(job.shape), job.settings.shards, job.place)
     with (

@@ -5,12 +5,14 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from distgpt.files import shown, sync_file
 from distgpt.printable import printable
-from distgpt.runs.folder import RunFolder
+from distgpt.runs.folder import RunFolder, Tell
 from distgpt.runs.owner import Ownership
 
 Record = dict[str, Any]
@@ -51,13 +53,14 @@ def step_line(record: Record, steps: int | None, speed: bool = True) -> str:
 
 
 class Journal:
-    """A full disk never stops it: records wait in memory until they can be written."""
+    """Neither a full disk nor a deleted folder stops it: records wait in memory until they can be written."""
 
     def __init__(self, owner: Ownership, step: int) -> None:
         """Drops the records after `step`, as those steps will be taken again."""
         self.owner, folder = owner, owner.folder
         self.folder = folder
         self._waiting = bytearray()
+        self._waiting_notes: list[Callable[[], None]] = []
         self._length = max(
             (end for record, end in whole_records(folder.metrics) if record["step"] <= step), default=0
         )
@@ -66,15 +69,53 @@ class Journal:
 
     def record(self, record: Record) -> None:
         self._waiting += json.dumps(record, allow_nan=False).encode() + b"\n"
-        self.owner.check()
-        with contextlib.suppress(OSError):
-            self._write(durably=False)
+        if self.owner.check() and not self.owner.held.missing_logs():
+            with contextlib.suppress(OSError):
+                self._write(durably=False)
+            self.owner.held.hold_logs()
+
+    def note(self, text: str) -> None:
+        """For `train.log`."""
+        self._waiting_notes.append(partial(log_note, self.folder, text, time.time()))
+        self._write_notes()
+
+    def event(self, step: int, kind: str, text: str) -> None:
+        """For `events.jsonl`."""
+        self._waiting_notes.append(partial(log_event, self.folder, step, kind, text))
+        self._write_notes()
+
+    def _write_notes(self) -> None:
+        if not (self.owner.is_displaced() or self.owner.held.missing_logs()):
+            while self._waiting_notes:
+                self._waiting_notes.pop(0)()
+            self.owner.held.hold_logs()
+
+    def restore_folder(self, tell: Tell) -> None:
+        """Comes before each save: make the folder again if it is gone, and put its files back.
+
+        Raises OSError, and then a later call does what is left.
+        """
+        old = shown(self.folder.path)
+        if self.owner.check():
+            self.owner.relock()
+        elif self.owner.replace_folder():
+            tell(f"{old} was deleted or moved during training. Made it again, and took its lock.")
+        else:
+            tell(
+                f"{old} was deleted or moved during training, and its path is now in use. "
+                f"This run goes on in {shown(self.folder.path)}."
+            )
+        restored, lost = self.owner.held.restore()
+        if restored:
+            tell(f"Restored {', '.join(restored)} in {shown(self.folder.path)}.")
+        if lost:
+            tell(f"Warning: could not restore {', '.join(lost)}.")
 
     def sync(self) -> None:
         """Comes before each checkpoint, which must never be ahead of the metrics. Raises OSError."""
-        self.owner.check()
         if self._waiting or self._length:
             self._write(durably=True)
+        self.owner.held.hold_logs()
 
     def _write(self, durably: bool) -> None:
         with self.folder.metrics.open("ab") as file:
@@ -84,12 +125,12 @@ class Journal:
             file.flush()
             self._length, self._waiting = os.fstat(file.fileno()).st_size, bytearray()
             if durably:
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
 
 
-def log_note(folder: RunFolder, text: str) -> None:
+def log_note(folder: RunFolder, text: str, when: float | None = None) -> None:
     with contextlib.suppress(OSError), folder.log.open("a", encoding="utf-8") as file:
-        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}\n")
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))} {printable(text)}\n")
 
 
 def log_event(folder: RunFolder, step: int, kind: str, text: str) -> None:
@@ -99,7 +140,8 @@ def log_event(folder: RunFolder, step: int, kind: str, text: str) -> None:
 
 def append_line(path: Path, entry: Record) -> None:
     """A crash may tear a line, so this begins its own, and readers skip those that are not JSON."""
-    with path.open("ab+") as file:
+    # A deleted folder is no error, because the next save makes it again.
+    with contextlib.suppress(FileNotFoundError), path.open("ab+") as file:
         file.seek(max(0, file.tell() - 1))
         mend = b"" if file.read(1) in (b"", b"\n") else b"\n"
         file.write(mend + json.dumps(entry).encode() + b"\n")

@@ -8,20 +8,22 @@ second, and another host believes that heartbeat instead.
 __lazy_modules__ = ["filelock"]
 
 import contextlib
-import errno
 import json
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import filelock
 import psutil
 
 from distgpt.errors import DistgptError, InputError
-from distgpt.runs.folder import RunFolder, Tell
+from distgpt.files import NO_FILE_LOCKS
+from distgpt.runs.folder import RunFolder, Tell, numbered
+from distgpt.runs.held_files import HeldFiles
 from distgpt.runs.strays import end_workers, mark_workers, stop_marking
 
 BEAT_SECONDS = 1.0
@@ -62,7 +64,9 @@ def seems_alive(owner: dict[str, Any]) -> bool:
 
 def _birth(process: psutil.Process) -> int:
     """Tells a process from a later one with its id, also after the system's clock has been set."""
-    return round(1000 * (process.create_time() - psutil.boot_time()))
+    # Linux records a start as the time since boot. Other systems record the date, which then stays fixed,
+    # while their boot time is an estimate that differs from one call to the next.
+    return round(1000 * (process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)))
 
 
 def refuse_if_owned(folder: RunFolder) -> None:
@@ -81,6 +85,46 @@ def _name(owner: dict[str, Any] | None) -> str:
     return f"process {owner['pid']} on {owner.get('host')}" if owner and "pid" in owner else "another process"
 
 
+def _is_in_use(folder: RunFolder) -> bool:
+    return folder.holds_a_run() or folder.heartbeat.exists()
+
+
+def _lock_of(folder: RunFolder) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder.lock, timeout=0.3)
+
+
+def _try_lock(lock: filelock.BaseFileLock) -> bool:
+    try:
+        lock.acquire()
+    except TimeoutError:
+        return False
+    except OSError as error:
+        if error.errno not in NO_FILE_LOCKS:  # Without locks, the heartbeat must do alone.
+            raise
+    return True
+
+
+class _Directory:
+    """One folder, whatever its path becomes. While it is open, no new folder gets its inode number."""
+
+    def __init__(self, path: Path) -> None:
+        # Windows cannot open a folder, but neither does it move or delete one whose lock file is open.
+        self.descriptor = os.open(path, os.O_RDONLY) if os.name == "posix" else None
+        self._identity = path.stat()
+
+    def is_at(self, path: Path) -> bool:
+        try:
+            found = path.stat()
+        except OSError:
+            return False
+        return os.path.samestat(found, self._identity) and found.st_nlink > 0  # "." outlives its deletion.
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+
 class Ownership:
     """Held for as long as a run is trained. A heartbeat that outlives its owner marks a crash."""
 
@@ -88,7 +132,10 @@ class Ownership:
         self.folder = folder
         self.news: Callable[[], dict[str, Any]] = dict  # what each heartbeat says of the run
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(psutil.Process())}
-        self._lock = filelock.FileLock(folder.lock, timeout=0.3)
+        self.held = HeldFiles(folder)
+        self._first_path = self._path_now = Path(os.path.abspath(folder.path))
+        self._lock = _lock_of(folder)
+        self._moving = threading.Lock()  # keeps the heartbeat's thread out while the folder changes
         self._leaving = threading.Event()
 
         owner = read_owner(folder)
@@ -99,28 +146,19 @@ class Ownership:
             refuse_if_owned(folder)
             if owner:
                 end_workers(owner)
-        if not self._try_lock():  # Its holder is just starting, or in a container, or died in a reboot.
+        if not _try_lock(self._lock):  # Its holder is just starting, or in a container, or died in a reboot.
             self._outwait(owner, tell)
-            if not self._try_lock():
+            if not _try_lock(self._lock):
                 raise _refusal(folder)
         try:
             self._beat()
+            self._directory = _Directory(folder.path)
         except BaseException:
             self._leave()
             raise
         mark_workers(self._me)
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self._heart.start()
-
-    def _try_lock(self) -> bool:
-        try:
-            self._lock.acquire()
-        except TimeoutError:
-            return False
-        except (NotImplementedError, OSError) as error:  # Without locks, the heartbeat must do alone.
-            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-        return True
 
     def _outwait(self, owner: dict[str, Any] | None, tell: Tell) -> None:
         """Watch the heartbeat instead of reading its time, as two hosts' clocks may differ."""
@@ -134,18 +172,77 @@ class Ownership:
         elif latest and "pid" in latest:
             raise _refusal(self.folder)
 
-    def check(self) -> None:
-        """Comes before each write to the metrics or the checkpoints."""
+    def _is_me(self, owner: dict[str, Any] | None) -> bool:
+        return owner is not None and self._me.items() <= owner.items()
+
+    def is_displaced(self) -> bool:
+        """Whether the folder was deleted or moved, so that its path now leads nowhere or to another one."""
+        is_same = self._directory.is_at(self.folder.path)
+        if is_same and self.held.is_in_place(self.folder.log):
+            return False
+        # Either the folder or its log is not the one that we opened. It may have been emptied for a new run.
+        # Some filesystems renumber their files, so our own heartbeat counts for more than any inode number.
+        if not os.path.isdir(self.folder.path):
+            return True
         owner = read_owner(self.folder)
+        is_only_emptied = is_same and owner is None and not self.folder.log.exists()
+        return not (is_only_emptied or self._is_me(owner))
+
+    def check(self) -> bool:
+        """Comes before each write to the metrics or the checkpoints. False while the run is displaced."""
+        owner = read_owner(self.folder) if os.path.isdir(self.folder.path) else None
+        if self.is_displaced():
+            return False
         if owner is None:  # Either a successor has come and gone, or someone has deleted the file.
             is_lost = time.time() - self._beaten > SILENCE_SECONDS and bool(self.folder.checkpoints())
         else:
-            is_lost = bool(owner) and any(owner.get(name) != value for name, value in self._me.items())
+            is_lost = bool(owner) and not self._is_me(owner)
         if is_lost:
             raise TakenOverError(f"{self.folder.path} has been taken over by {_name(owner)}.")
         if owner is None:
             with contextlib.suppress(OSError):
                 self._beat()
+        return True
+
+    def replace_folder(self) -> bool:
+        """For a displaced run: make and lock a new folder. Raises OSError.
+
+        Returns whether that has the old path. If another run is there, it has the next free number.
+        """
+        with self._moving:
+            self._lock.release()
+            for path in numbered(self._first_path):
+                folder = RunFolder(path)
+                if path.is_file() or _is_in_use(folder):
+                    continue
+                path.resolve().mkdir(parents=True, exist_ok=True)  # It may be a link to what was deleted.
+                if _try_lock(lock := _lock_of(folder)):
+                    if not _is_in_use(folder):
+                        break
+                    lock.release()
+            directory = _Directory(path)
+            self._leave_moved_folder()
+            has_old_path = self._path_now == path
+            self._lock, self._directory, self.folder.path, self._path_now = lock, directory, path, path
+            self._beat()
+        return has_old_path
+
+    def relock(self) -> None:
+        """If the lock file has been deleted, its lock keeps nobody out."""
+        if not (self._lock.is_locked and self.folder.lock.exists()):
+            self._lock.release()
+            _try_lock(self._lock)
+
+    def _leave_moved_folder(self) -> None:
+        """Remove our heartbeat from it, or `status` would say that it is training, and no resume could."""
+        if (descriptor := self._directory.descriptor) is not None:
+            heartbeat, lock = self.folder.heartbeat.name, self.folder.lock.name
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                with open(os.open(heartbeat, os.O_RDONLY, dir_fd=descriptor), "rb") as file:
+                    owner = dict(json.load(file))
+                for name in (heartbeat, lock) if self._is_me(owner) else ():
+                    os.unlink(name, dir_fd=descriptor)
+        self._directory.close()
 
     def _beat(self) -> None:
         # In place and padded, so that it needs no new block when the disk is full.
@@ -157,20 +254,22 @@ class Ownership:
 
     def _keep_beating(self) -> None:
         while not self._leaving.wait(BEAT_SECONDS):
-            with contextlib.suppress(OSError, TakenOverError):
-                self.check()
-                self._beat()
+            with self._moving, contextlib.suppress(OSError, TakenOverError):
+                if self.check():
+                    self._beat()
 
     def close(self) -> None:
         stop_marking()
         self._leaving.set()
         self._heart.join()
-        try:
-            self.check()
-        except TakenOverError:
-            self._lock.release()
-        else:
-            self._leave()
+        with contextlib.suppress(TakenOverError):
+            if self.check():
+                self._leave()
+            else:
+                self._leave_moved_folder()
+        self._lock.release()
+        self._directory.close()
+        self.held.close()
 
     def _leave(self) -> None:
         with contextlib.suppress(OSError):

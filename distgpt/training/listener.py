@@ -1,6 +1,8 @@
 """How a run tells its caller what is happening. The library itself prints nothing."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from distgpt.cluster.ranks import Ranks
@@ -8,7 +10,7 @@ from distgpt.engine.engines import Engine
 from distgpt.model.matrix import Floats
 from distgpt.runs.checkpoint import Description, Progress
 from distgpt.runs.folder import RunFolder
-from distgpt.runs.journal import Journal, Record, log_event, log_note, step_line
+from distgpt.runs.journal import Journal, Record, step_line
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Recorder(Listener):
     def event(self, kind: str, text: str) -> None:
         """A note that also goes into `events.jsonl`: a `resume` or a `fault`."""
         if self._journal:
-            log_event(self._journal.folder, self._step, kind, text)
+            self._journal.event(self._step, kind, text)
         self.note(text)
 
     def fault(self, text: str) -> None:
@@ -81,7 +83,7 @@ class Recorder(Listener):
     def write_down(self, text: str) -> None:
         """For the log alone."""
         if self._journal:
-            log_note(self._journal.folder, text)
+            self._journal.note(text)
         elif self.ranks.leads:
             self._early.append(text)
 
@@ -91,10 +93,18 @@ class Recorder(Listener):
 
     def stepped(self, progress: Progress, loss: float) -> None:
         self._step = progress.step
+        self._avoid_other_runs()
         self.caller.stepped(progress, loss)
 
     def logged(self, record: Record) -> None:
+        self._avoid_other_runs()
         if self._journal:
             self._journal.record(record)
         self.write_down(step_line(record, self._steps))
         self.caller.logged(record)
+
+    def _avoid_other_runs(self) -> None:
+        """Listeners write in the run's folder too. So if another has its path, do not wait for a save."""
+        if self._journal and self._journal.owner.is_displaced() and os.path.exists(self._journal.folder.path):
+            with suppress(OSError):  # The next save tries again, and reports the failure.
+                self._journal.restore_folder(self.fault)

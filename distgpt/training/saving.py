@@ -1,7 +1,6 @@
 """When to save, and what to do when saving fails."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from copy import replace
 
 from distgpt.cluster.ranks import Ranks
@@ -42,8 +41,11 @@ class Saver:
         failure = None
         try:
             if self.journal:
+                self.journal.restore_folder(self.tell)
                 self.journal.sync()
-                self._write(progress, state)
+                with self.journal.owner.held.saving(progress):
+                    self._write(progress, state)
+                self.folder.prune(progress.finished)
         except OSError as error:
             failure = error
         if failure := self.ranks.share(failure)[0]:
@@ -54,7 +56,6 @@ class Saver:
             self.folder.save(replace(self.description, progress=self._unsaved_best[0]), self._unsaved_best[1])
         self._unsaved_best = None
         self.folder.save(replace(self.description, progress=progress), state)
-        self.folder.prune(progress.finished)
 
     def save_if_due(self, progress: Progress, state: State, next_seconds: float) -> None:
         """After a new best, or if the next step would put more than --save-every at risk."""
@@ -83,9 +84,6 @@ class Saver:
 
     def save_last(self, progress: Progress, state: State, cause: str = "") -> None:
         """The run ends here, so a failure is an error. `cause` says why it ends, if that is early."""
-        if self.journal:
-            with suppress(OSError):  # Saving will then fail too, and say why.
-                self.folder.path.mkdir(parents=True, exist_ok=True)  # It may have been moved from under us.
         try:
             self.save(progress, state)
         except OSError as error:
