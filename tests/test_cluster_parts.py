@@ -1,10 +1,13 @@
 """What needs no MPI: how work is divided, reading the launcher, and the advice on the network."""
 
 import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
-from support import TINY, distgpt
+from processes import linux
+from support import ROOT, TINY, distgpt
 
 from distgpt.cluster.launcher import has_company, launcher
 from distgpt.cluster.place import Place
@@ -30,12 +33,52 @@ def test_each_parameter_has_one_owner_and_no_block_has_two(ranks, parameters):
         ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0"}, "srun", False),
         ({"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "4"}, "mpiexec", True),
         ({"SLURM_STEP_NUM_TASKS": "4", "PMI_SIZE": "4", "PMI_JOBID": "7.0"}, "srun", True),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1", "SLURM_PROCID": "1"}, "srun", True),
         ({"PMIX_RANK": "0"}, "an MPI launcher", True),
     ],
 )
 def test_the_innermost_launcher_counts(monkeypatch, variables, name, company):
     monkeypatch.setattr(os, "environ", variables)
     assert (launcher() and launcher().name, has_company()) == (name, company)
+
+
+ASK = f"{sys.executable} -c 'from distgpt.cluster.launcher import *; print(has_company())' >answer"
+AS_A_TASK = "export SLURM_TASK_PID=$$;"
+
+
+@linux
+@pytest.mark.parametrize(
+    ("script", "company"),
+    [
+        (f"set -m; {ASK}", False),
+        (f"set -m; nohup {ASK} </dev/null", False),
+        (f"set -m; setsid --wait {ASK}", False),
+        (f"set -m; PMIX_RANK=0 {ASK}", False),
+        (f"set -m; PMI_SIZE=16 PMI_JOBID=7.0 {ASK}", False),
+        (f"set -m; SLURM_TASK_PID= {ASK}", False),
+        (f"set -m; PMI_SIZE=4 PMI_JOBID=7.0 MPI_LOCALNRANKS=4 {ASK}", True),
+        (f"set -m; OMPI_COMM_WORLD_SIZE=4 {ASK}", True),
+        (f"""set -m; setsid --wait bash -c "{AS_A_TASK.replace("$", "\\$")} exec {ASK}" """, True),
+        (f"exec {ASK}", True),
+        (ASK, True),
+    ],
+    ids=[
+        *("typed", "nohup", "setsid", "pmix", "pmi2", "container"),
+        *("mpich", "open mpi", "nested srun", "srun --pty python", "srun --pty wrapper"),
+    ],
+)
+def test_in_the_shell_of_srun_pty_a_command_runs_alone(tmp_path, script, company):
+    """`set -m` gives bash the job control that it has when it is interactive."""
+    step = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"}
+    in_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    subprocess.run(
+        [*in_terminal, "bash", "-c", f"{AS_A_TASK} {script}; exit"],
+        cwd=tmp_path,
+        env=os.environ | step | {"PYTHONPATH": str(ROOT)},
+        stdin=subprocess.DEVNULL,
+        timeout=60,
+    )
+    assert (tmp_path / "answer").read_text() == f"{company}\n"
 
 
 def test_several_tasks_need_mpi4py_and_one_does_not(tmp_path, sentences):
