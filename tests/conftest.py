@@ -1,3 +1,6 @@
+import ctypes
+import sys
+
 import pytest
 
 from distgpt.engine.compiled import code_folder, code_name, machine_code
@@ -5,6 +8,24 @@ from distgpt.engine.engines import load_engine
 from distgpt.engine.target import this_machine
 from distgpt.files import CACHE_VARIABLE
 from distgpt.text.portuguese import write_corpus
+
+if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
+    import _winapi
+
+    del _winapi.CopyFile2  # Wine 8 aborts on it. Without it, `shutil.copytree` copies by reading.
+
+# Python 3.14, on which other systems are tested, ignores `__lazy_modules__`.
+NEED_LAZY_IMPORTS = {
+    "test_importing_and_help_load_nothing_heavy",
+    "test_the_bare_interpreter_scores_the_same",
+    "test_the_python_engine_needs_no_numerical_library",
+    "test_a_finished_run_without_loading_any_engine",
+}
+
+
+def pytest_runtest_setup(item):
+    if item.originalname in NEED_LAZY_IMPORTS and not hasattr(sys, "get_lazy_imports"):
+        pytest.skip("needs lazy imports")
 
 
 @pytest.fixture(scope="session")

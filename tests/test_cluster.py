@@ -201,8 +201,9 @@ def test_a_killed_worker_is_replaced_inside_its_rank(cluster, calm):
     assert_identical(cluster.run, calm(2).run)
 
 
-@pytest.mark.parametrize(("rank", "fate"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)])
+@pytest.mark.parametrize(("rank", "fate"), [(1, "SIGKILL"), (0, "SIGKILL"), (1, "SIGSTOP")])
 def test_a_dead_or_silent_rank_ends_the_job_and_it_resumes(cluster, calm, rank, fate):
+    fate = signal.Signals[fate]  # By name, because Windows has neither and must still import this file.
     impatient = {"DISTGPT_RANK_TIMEOUT": "4s"} if fate == signal.SIGSTOP else {}
     cluster.launch(2, at=15, variables=impatient).rank(rank).send_signal(fate)
     output = cluster.end(None)

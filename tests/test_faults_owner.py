@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 import socket
@@ -58,6 +59,7 @@ def test_readers_work_while_checkpoints_rotate(stage):
     assert not notes and len(saved_steps(stage.run)) <= 6
 
 
+@posix
 @pytest.mark.parametrize(
     "dead", [ABROAD, ABROAD | {"host": socket.gethostname()}], ids=["abroad", "rebooted"]
 )
@@ -68,6 +70,13 @@ def test_a_lock_that_outlives_its_host_does_not_block(folder, dead):
         ownership.check()
         assert owner.seems_alive(owner.read_owner(folder))
     assert "process 4242" in notes[0]
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+def test_on_windows_a_lock_that_cannot_be_deleted_is_refused_as_held(folder):
+    folder.heartbeat.write_text(json.dumps(ABROAD))
+    with filelock.FileLock(folder.lock), pytest.raises(OccupiedError, match="process 4242"):
+        claim(folder, print)
 
 
 def test_a_heartbeat_from_another_host_is_believed(folder):

@@ -51,7 +51,8 @@ class Bar(Lines):
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),
             progress.TextColumn("{task.description}", markup=False),
-            console=console.Console(file=self.stream),
+            # rich would judge a Windows console by stdout, which may be a file.
+            console=console.Console(file=self.stream, legacy_windows=False),
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,

@@ -1,6 +1,7 @@
 """Printing that can never cost a run: not if the terminal closes, nor if nobody reads the pipe."""
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -14,14 +15,18 @@ from typing import Any, TextIO
 from distgpt.errors import DistgptError, InputError, StoppedError
 from distgpt.printable import printable
 
+if sys.platform == "win32":
+    import msvcrt
+
 MOST_WAITING = 10_000
+ENABLE_PROCESSED_OUTPUT, ENABLE_VIRTUAL_TERMINAL_PROCESSING = 1, 4  # modes of a Windows console
 
 
 class Background(io.TextIOBase):
     """Writes to a stream from a thread, and drops what that stream will not take."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._is_terminal = stream, stream.isatty()
+        self._stream, self._is_terminal = stream, is_escape_terminal(stream)
         self._waiting: queue.Queue[str | None] = queue.Queue()
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
@@ -43,6 +48,22 @@ class Background(io.TextIOBase):
         self._waiting.put(None)
         self._writer.join(patience)
         return not self._writer.is_alive()
+
+
+def is_escape_terminal(stream: TextIO) -> bool:
+    """Whether it is a terminal that obeys escape sequences. A Windows console is switched to that mode."""
+    if sys.platform == "win32" and stream.isatty():  # There, NUL passes `isatty` too.
+        kernel32, mode = ctypes.windll.kernel32, ctypes.c_ulong()
+        try:
+            console = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+        except OSError:  # An editor's stand-in for a terminal has no descriptor.
+            return False
+        wanted = ENABLE_PROCESSED_OUTPUT | ENABLE_VIRTUAL_TERMINAL_PROCESSING
+        return bool(
+            kernel32.GetConsoleMode(console, ctypes.byref(mode))
+            and kernel32.SetConsoleMode(console, mode.value | wanted)
+        )
+    return stream.isatty()
 
 
 def write(stream: TextIO, text: str) -> None:

@@ -90,7 +90,7 @@ def _is_in_use(folder: RunFolder) -> bool:
 
 
 def _lock_of(folder: RunFolder) -> filelock.BaseFileLock:
-    return filelock.FileLock(folder.lock, timeout=0.3)
+    return filelock.FileLock(folder.lock, timeout=0.3, thread_local=False)
 
 
 def _try_lock(lock: filelock.BaseFileLock) -> bool:
@@ -168,7 +168,8 @@ class Ownership:
         while (latest := read_owner(self.folder)) == owner and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
         if latest == owner:
-            self.folder.lock.unlink(missing_ok=True)
+            with contextlib.suppress(PermissionError):  # Windows refuses while its holder has it open.
+                self.folder.lock.unlink(missing_ok=True)
         elif latest and "pid" in latest:
             raise _refusal(self.folder)
 
