@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import random
+import re
 
 import numpy as np
 import pytest
@@ -176,9 +177,10 @@ def test_paths_follow_the_features(features, amx_allowed, expected):
 @pytest.mark.parametrize(
     ("cpu", "features", "instruction"),
     [
-        ("sapphirerapids", SAPPHIRE_RAPIDS, "c4e24a5cc4"),  # tdpbf16ps tmm0, tmm4, tmm6
-        ("znver4", ZEN4, "4852"),  # the end of vdpbf16ps's prefix, and its opcode
+        ("sapphirerapids", SAPPHIRE_RAPIDS, rb"\xc4\xe2\x4a\x5c\xc4"),  # tdpbf16ps tmm0, tmm4, tmm6
+        ("znver4", ZEN4, rb"(?s)\x62..[\x40\x48\x50\x58]\x52"),  # vdpbf16ps, on any 512-bit registers
     ],
+    ids=["sapphirerapids", "znver4"],
 )
 def test_the_real_instructions_compile_for_both_kinds_of_cpu(cpu, features, instruction):
-    assert bytes.fromhex(instruction) in built(target_for(cpu, features, True), emulated=False)
+    assert re.search(instruction, built(target_for(cpu, features, True), emulated=False))
