@@ -18,6 +18,7 @@ if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
 NEED_LAZY_IMPORTS = {
     "test_importing_and_help_load_nothing_heavy",
     "test_the_bare_interpreter_scores_the_same",
+    "test_the_bare_interpreter_writes_the_same",
     "test_the_python_engine_needs_no_numerical_library",
     "test_a_finished_run_without_loading_any_engine",
 }
