@@ -8,16 +8,18 @@ from unittest import mock
 
 from harness import SCRATCH, machine, table
 
-from distgpt.cluster.place import ALONE
-from distgpt.launching import speed
+from distgpt.cluster.ranks import ALONE
+from distgpt.data.corpus import Corpus
+from distgpt.data.holdout import held_out_size
+from distgpt.data.stream import Stream
+from distgpt.data.vocabulary import Vocabulary
 from distgpt.model.parameters import parameter_count
-from distgpt.options import duration, spell_duration
-from distgpt.recipe.choice import choose
-from distgpt.runs.checkpoint import Progress
-from distgpt.text.corpus import Corpus, Stream
-from distgpt.text.holdout import held_out_size
-from distgpt.text.vocabulary import Vocabulary
-from distgpt.training.tasks import memory_needed
+from distgpt.optim.schedule import Progress
+from distgpt.options import duration
+from distgpt.startup import speed
+from distgpt.startup.choosing import choose
+from distgpt.system.formatting import format_duration
+from distgpt.training.job import memory_needed
 
 CASES = (
     (1, "10m", 2), (1, "8h", 64), (30, "1h", 8),
@@ -63,7 +65,7 @@ def main() -> None:
             f"{steps:,.0f}",
             f"{steps * settings.step_tokens / corpus.train.length:.2g}",
             f"{settings.lr:g}",
-            spell_duration(seconds),
+            format_duration(seconds),
             f"{memory_needed(settings, shape) / 1e9:.1f} GB",
         )
 

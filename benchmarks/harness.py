@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from distgpt.engine.target import this_machine
-from distgpt.training.machine import usable_cores
+from distgpt.system.machine import usable_cores
 
 HERE = Path(__file__).resolve().parent
 LAUNCH = [sys.executable, str(HERE.parent / "launch.py")]

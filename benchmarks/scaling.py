@@ -14,8 +14,8 @@ from unittest import mock
 import psutil
 from harness import SHAPES, Peer, Training, Workload, alternate, machine, new_folder, table, text_for
 
-from distgpt.launching.session import run_training
 from distgpt.model.parameters import parameter_count
+from distgpt.startup.session import run_training
 from distgpt.training.pool import Pool
 
 SECONDS = {"small": 3, "medium": 6}

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from harness import SHAPES, Peer, Training, Workload, alternate, best_peer, machine, table
 
 from distgpt.engine.engines import allocate, load_engine
-from distgpt.engine.interface import SCRATCH_FLOATS
+from distgpt.engine.kernels import SCRATCH_FLOATS
 from distgpt.engine.target import BITS
 from distgpt.model.matrix import matrix
-from distgpt.model.parameters import draw
 from distgpt.model.primitives import Arithmetic, matmul
-from distgpt.training.machine import usable_cores
+from distgpt.report.plots import draw
+from distgpt.system.machine import usable_cores
 
 TARGETS = {"tiny": 4, "small": 4, "medium": 2.2, "long": 2.2, "awkward": 2}
 

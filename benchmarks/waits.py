@@ -27,7 +27,7 @@ from harness import (
 
 import distgpt
 from distgpt.engine.compiled import code_folder
-from distgpt.files import CACHE_VARIABLE
+from distgpt.system.files import CACHE_VARIABLE
 
 SMALL = SHAPES["small"]
 SETTINGS = [["fp32", "bf16"], ["threads", "one-thread"], ["eager", "compiled"]]

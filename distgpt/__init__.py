@@ -6,7 +6,10 @@ print(distgpt.load(run).sample("Era uma vez")[0])
 
 __lazy_modules__ = ["distgpt.api"]  # So that --help and the workers start quickly.
 
-from distgpt.api import Forecast, Run, TrainedModel, dry_run, load, report, train
+# Importing the folder `report/` binds its name here. That comes first, so that the function replaces it.
+__import__("distgpt.report")
+
+from distgpt.api import Forecast, Run, TrainedModel, check, dry_run, load, report, train
 from distgpt.errors import DistgptError, InputError, StoppedError
 
 __all__ = [
@@ -16,6 +19,7 @@ __all__ = [
     "Run",
     "StoppedError",
     "TrainedModel",
+    "check",
     "dry_run",
     "load",
     "report",

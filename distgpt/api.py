@@ -1,25 +1,28 @@
 """The Python API, which the command line uses too. It prints nothing. See docs/python-api.md."""
 
-__lazy_modules__ = ["distgpt.use.report"]
+__lazy_modules__ = ["distgpt.engine.gradient_check", "distgpt.report.writing"]
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distgpt.launching.forecast import Forecast
-from distgpt.launching.session import open_session, run_training
+from distgpt.engine.engines import load_engine
+from distgpt.engine.gradient_check import Finding, check_model
+from distgpt.errors import Logger, silent
+from distgpt.inference.trained_model import TrainedModel, load_model
+from distgpt.options import AnyPath, accepted, as_path
+from distgpt.report.writing import write_report
 from distgpt.runs.checkpoint import Description
-from distgpt.runs.folder import Tell
 from distgpt.runs.journal import Record
+from distgpt.settings import Settings
+from distgpt.startup.forecast import Forecast
+from distgpt.startup.session import Places, open_session, run_training
+from distgpt.training.job import Sampler
 from distgpt.training.listener import Listener
-from distgpt.training.tasks import Sampler
-from distgpt.use.arguments import AnyPath, as_path, silent
-from distgpt.use.listeners import listeners_for
-from distgpt.use.report import write_report
-from distgpt.use.trained import TrainedModel, load_model
+from distgpt.training.recorders import listeners_for
 
-__all__ = ["Forecast", "Run", "TrainedModel", "dry_run", "load", "report", "train"]
+__all__ = ["Forecast", "Run", "TrainedModel", "check", "dry_run", "load", "report", "train"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,24 +85,28 @@ def dry_run(
     **options: Any,
 ) -> Forecast:
     """The settings that `train` would use, and how long it would take. Trains nothing."""
-    folder, source, parent = _places(run, resume, init_from)
-    asked = {"run": folder, "resume": source, "init_from": parent, "dry_run": True}
-    with open_session(options | {"data": data}, listener, sampler, **asked) as session:
-        return session.forecast(folder, source, parent)
+    with open_session(
+        options | {"data": data}, _places(run, resume, init_from), listener, sampler
+    ) as session:
+        return session.forecast()
 
 
-def _places(
-    run: AnyPath | None, resume: AnyPath | bool, init_from: AnyPath | None
-) -> tuple[Path | None, Path | bool, Path | None]:
-    return (
+def _places(run: AnyPath | None, resume: AnyPath | bool, init_from: AnyPath | None) -> Places:
+    return Places(
         None if run is None else as_path(run, "run"),
         resume if isinstance(resume, bool) else as_path(resume, "resume"),
         None if init_from is None else as_path(init_from, "init_from"),
     )
 
 
+def check(*, engine: str = "compiled", tell: Logger = silent) -> list[Finding]:
+    """Compare the model's backward pass with its forward pass. All is well if every finding `is_right`."""
+    accepted(Settings, {"engine": engine})
+    return list(check_model(None if engine == "python" else lambda: load_engine(engine, tell)))
+
+
 def load(
-    run: AnyPath, *, checkpoint: str = "best", engine: str = "compiled", tell: Tell = silent
+    run: AnyPath, *, checkpoint: str = "best", engine: str = "compiled", tell: Logger = silent
 ) -> TrainedModel:
     """The model in a run's `best` or `last` checkpoint, or in one checkpoint file. `tell` gets warnings."""
     return load_model(as_path(run, "run"), checkpoint, engine, tell)
@@ -112,7 +119,7 @@ def report(
     prompt: str | None = None,
     checkpoint: str = "best",
     engine: str = "compiled",
-    tell: Tell = silent,
+    tell: Logger = silent,
 ) -> Path:
     """Write one HTML page about a run, finished or not. Returns its path: by default, in the run's folder."""
     model = load(run, checkpoint=checkpoint, engine=engine, tell=tell)

@@ -10,6 +10,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from distgpt.errors import InputError
@@ -17,23 +18,14 @@ from distgpt.errors import InputError
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
+type AnyPath = str | os.PathLike[str]
+
+
 def duration(text: str) -> float:
     """The seconds in a text such as 90, 45s, 10m or 1h30m."""
     if not re.fullmatch(r"(\d*\.?\d+[dhms])+|\d*\.?\d+", text):
         raise ValueError(text)
     return sum(float(number) * UNITS[unit or "s"] for number, unit in re.findall(r"([\d.]+)(\w?)", text))
-
-
-def spell_duration(seconds: float) -> str:
-    """For people: the two largest units."""
-    seconds = round(seconds)
-    if seconds < 60:
-        return f"{seconds}s"
-    return (
-        f"{seconds // 60}m{seconds % 60:02}s"
-        if seconds < 3600
-        else f"{seconds // 3600}h{seconds // 60 % 60:02}m"
-    )
 
 
 def paths(text: str) -> str:
@@ -138,6 +130,12 @@ def as_words(values: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def with_option(name: str, value: Any) -> str:
+    """For messages, as in "with --lr 0.5" or "without --lines"."""
+    words = as_words({name: value})
+    return f"with {' '.join(words)}" if words and value is not False else f"without {flag(name)}"
+
+
 class Program:
     """How users start distgpt, for the commands that messages suggest. The command line sets it."""
 
@@ -148,3 +146,9 @@ def command(*words: object, **values: Any) -> str:
     """A command that can be pasted into this system's shell."""
     every = [*Program.words, *map(str, words), *as_words(values)]
     return subprocess.list2cmdline(every) if os.name == "nt" else shlex.join(every)
+
+
+def as_path(value: AnyPath, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise InputError(f"{name} must be a path, not {value!r:.60}.")
+    return Path(os.path.expanduser(value))

@@ -1,12 +1,11 @@
-"""Every setting of a run. Those without a default here are chosen in `recipe/`."""
+"""Every setting of a run. Those without a default here are chosen in `startup/`."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from distgpt.errors import InputError
-from distgpt.model.parameters import Shape
+from distgpt.model.parameters import ARCHITECTURES, Shape
 from distgpt.options import accept_fields, duration, option, paths
-from distgpt.text.holdout import HOLDOUTS
 
 text = partial(option, group="data")
 model = partial(option, group="model")
@@ -15,6 +14,7 @@ machine = partial(option, group="machine")
 pace = partial(option, group="pace")
 
 ENGINES = ("compiled", "python")
+HOLDOUTS = ("spread", "tail")
 PRESETS = ("tiny", "small", "medium", "large", "article")
 LARGEST_SEED = 2**32 - 1
 
@@ -43,7 +43,7 @@ class Settings:
         str, "a ready shape (default: as suits the text and --time)", None, choices=PRESETS, optional=True
     )
     arch: str = model(
-        str, "rotary positions, or the article's learned ones", "rope", choices=("rope", "classic")
+        str, "rotary positions, or the article's learned ones", "rope", choices=tuple(ARCHITECTURES)
     )
     layers: int = model(int, "transformer blocks", low=1, high=256)
     heads: int = model(int, "attention heads in each block", low=1, high=256)
@@ -106,9 +106,9 @@ class Settings:
         accept_fields(self)
         if self.width % self.heads:
             raise InputError(f"--width {self.width} must be a multiple of --heads {self.heads}.")
-        if self.arch == "rope" and self.width // self.heads % 2:
+        if ARCHITECTURES[self.arch].rope and self.width // self.heads % 2:
             raise InputError(
-                f"--width {self.width} over --heads {self.heads} must be even: --arch rope turns pairs."
+                f"--width {self.width} over --heads {self.heads} must be even: RoPE rotates pairs."
             )
         if self.first_context > self.context:
             raise InputError(
@@ -128,7 +128,7 @@ class Settings:
         return self.batch * self.context
 
     def shape(self, vocabulary: int) -> Shape:
-        return Shape(self.arch == "rope", self.layers, self.heads, self.width, self.context, vocabulary)
+        return Shape(ARCHITECTURES[self.arch], self.layers, self.heads, self.width, self.context, vocabulary)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,9 +23,9 @@ import psutil
 from processes import flip_bit, is_gone, outcome, workers_of
 from support import LAUNCH, distgpt, wait_for
 
+from distgpt.data.portuguese import write_corpus
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import whole_records
-from distgpt.text.portuguese import write_corpus
 
 # Large enough that merging and updating go to the workers too.
 RECIPE = "--layers 2 --heads 4 --width 80 --context 32 --batch 6 --shards 3 --dropout 0.1 --samples 0"

@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
+from distgpt.data.portuguese import write_corpus
 from distgpt.engine.compiled import code_folder, code_name, machine_code
 from distgpt.engine.engines import load_engine
 from distgpt.engine.target import this_machine
-from distgpt.files import CACHE_VARIABLE
-from distgpt.text.portuguese import write_corpus
+from distgpt.system.files import CACHE_VARIABLE
 
 if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
     import _winapi

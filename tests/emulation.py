@@ -21,14 +21,14 @@ def built(target, emulated=True, kernels="matmul"):
 def emulate():
     from llvmlite import ir
 
-    from distgpt.engine.vectors import BFLOATS, FLOATS, I8, I16, I64, WORDS, Code, Number
+    from distgpt.engine.matmul.vectors import BFLOATS, FLOATS, I8, I16, I64, INT32S, Code, Number
 
     def every(value):
-        return WORDS([value] * 16)
+        return INT32S([value] * 16)
 
     def to_bfloats(code, high, low):
         def rounded(floats):  # to nearest, ties to even
-            bits = code.bitcast(floats, WORDS)
+            bits = code.bitcast(floats, INT32S)
             odd = code.and_(code.lshr(bits, every(16)), every(1))
             bits = code.select(code.fcmp_unordered("uno", floats, floats), every(0x7FC00000), bits)
             top = code.lshr(code.add(code.add(bits, every(0x7FFF)), odd), every(16))
@@ -37,14 +37,14 @@ def emulate():
         return code.bitcast(code.shuffle(rounded(low), rounded(high), range(32)), BFLOATS)
 
     def pair_products(code, sums, a, b):
-        sums, a, b = code.bitcast(sums, FLOATS), code.bitcast(a, WORDS), code.bitcast(b, WORDS)
+        sums, a, b = code.bitcast(sums, FLOATS), code.bitcast(a, INT32S), code.bitcast(b, INT32S)
         for half in (lambda x: code.and_(x, every(-0x10000)), lambda x: code.shl(x, every(16))):
             factors = (code.bitcast(half(x), FLOATS) for x in (a, b))
             sums = code.instruction("llvm.fma.v16f32", FLOATS, *factors, sums)
         return sums
 
     def byte_products(code, sums, unsigned, signed):
-        sums, unsigned, signed = (code.bitcast(x, WORDS) for x in (sums, unsigned, signed))
+        sums, unsigned, signed = (code.bitcast(x, INT32S) for x in (sums, unsigned, signed))
         for shift in (0, 8, 16, 24):
             a = code.lshr(code.shl(unsigned, every(shift)), every(24))
             sums = code.add(sums, code.mul(a, code.ashr(code.shl(signed, every(shift)), every(24))))
@@ -114,7 +114,8 @@ def emulate():
 
 if __name__ == "__main__":
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    from distgpt.engine.build import KERNELS, build
+    from distgpt.engine.build import build
+    from distgpt.engine.kernels import KERNELS
     from distgpt.engine.target import Target
     from distgpt.model.primitives import matmul
 

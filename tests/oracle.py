@@ -27,22 +27,26 @@ class Twin:
     def logits(self, tokens, maps=None):
         shape, w, length = self.shape, self.weights, len(tokens)
         x = w["tokens"][list(tokens)]
-        if not shape.rotary:
+        if shape.architecture.learned_positions:
             x = rmsnorm(x + w["positions"][:length])
         future = torch.ones(length, length, dtype=torch.bool).triu(1)
         for layer in range(shape.layers):
             q, k, v = (
                 (rmsnorm(x) @ w[f"blocks.{layer}.qkv"]).view(length, 3, shape.heads, -1).permute(1, 2, 0, 3)
             )
-            if shape.rotary:
+            if shape.architecture.rope:
                 q, k = self.rotated(q), self.rotated(k)
             p = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(future, -torch.inf).softmax(-1)
             if maps is not None:
                 maps.append(p.tolist())
             x = x + (p @ v).transpose(0, 1).flatten(1) @ w[f"blocks.{layer}.attention_out"]
             hidden = (rmsnorm(x) @ w[f"blocks.{layer}.mlp_in"]).relu()
-            x = x + (hidden.square() if shape.rotary else hidden) @ w[f"blocks.{layer}.mlp_out"]
-        return (rmsnorm(x) if shape.rotary else x) @ w["head"]
+            x = (
+                x
+                + (hidden.square() if shape.architecture.squared_relu else hidden)
+                @ w[f"blocks.{layer}.mlp_out"]
+            )
+        return (rmsnorm(x) if shape.architecture.final_norm else x) @ w["head"]
 
     @staticmethod
     def rotated(x):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from distgpt.text import portuguese_words as words
+from distgpt.data import portuguese_words as words
 
 
 def is_well_formed(sentence: str) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from distgpt import api
 from distgpt.cli.main import main
-from distgpt.training import listener, watch
+from distgpt.training import listener, watchdog
 
 GATE = Path(os.environ["GATE"])
 
@@ -49,7 +49,7 @@ def sampler(step, index, length):
 
 if __name__ == "__main__":
     listener.Recorder.stepped = stepped
-    watch.STILL_SECONDS = float(os.environ.get("STILL", watch.STILL_SECONDS))
+    watchdog.STILL_SECONDS = float(os.environ.get("STILL", watchdog.STILL_SECONDS))
     if "SAMPLER" in os.environ:
         api.train = partial(api.train, sampler=sampler)
     sys.exit(main())

@@ -11,11 +11,12 @@ from support import ROOT, distgpt, metrics_of
 from trained_runs import QUICK, SMALL
 
 import distgpt as api
-from distgpt.launching.session import run_training
 from distgpt.model.matrix import row
 from distgpt.model.parameters import named_matrices
+from distgpt.runs.journal import read_history
+from distgpt.startup.session import run_training
+from distgpt.training import recorders
 from distgpt.training.listener import Listener
-from distgpt.use import history
 
 pytest_plugins = ["trained_runs"]
 
@@ -153,14 +154,14 @@ def test_bad_arguments_raise(call, cause, lines_run):
 
 
 def test_samples_through_training_are_few_and_leave_the_weights_alone(sentences, stream_run, tmp_path):
-    steps = [entry["step"] for entry in history.read_history(stream_run) if entry["kind"] == "sample"]
+    steps = [entry["step"] for entry in read_history(stream_run) if entry["kind"] == "sample"]
     assert 4 <= len(steps) <= 7 and steps[-1] == 400
     unheard = run_training(SMALL | {"data": sentences, "steps": 400}, tmp_path)
     assert weights(unheard.run) == weights(stream_run)
 
 
 def test_failing_samples_do_not_cost_the_run(sentences, tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "Decoder", None)
+    monkeypatch.setattr(recorders, "Decoder", None)
     notes = Notes()
     assert api.train(sentences, run=tmp_path, steps=200, listener=notes, **QUICK).step == 200
     assert sum("without samples" in line for line in notes.lines) == 1
@@ -191,8 +192,8 @@ def test_init_from_keeps_the_old_rows_and_grows_the_vocabulary(classic_run, sent
     assert child.vocabulary.tokens == (*parent.vocabulary.tokens, "#", "猫")
     assert child.model.shape == parent.model.shape._replace(vocabulary=len(child.vocabulary))
     assert child.settings.lines
-    new = named_matrices(child.model.weights, child.model.shape)
-    for name, old in named_matrices(parent.model.weights, parent.model.shape).items():
+    new = named_matrices(child.model.weights.flat, child.model.shape)
+    for name, old in named_matrices(parent.model.weights.flat, parent.model.shape).items():
         assert all(row(new[name], i)[: old.cols] == row(old, i) for i in range(old.rows)), name
     assert any(row(new["tokens"], len(child.vocabulary) - 1))
 

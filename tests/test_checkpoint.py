@@ -13,7 +13,7 @@ from processes import flip_bit, posix, status
 from support import as_json, distgpt, metrics_of
 
 from distgpt.errors import InputError
-from distgpt.model.adam import State
+from distgpt.optim.adam import State
 from distgpt.runs.checkpoint import KEY, DamagedCheckpointError, read_checkpoint
 
 # Never make these again: users hold such files. A new format gets a folder of its own.
@@ -65,7 +65,9 @@ def test_a_run_of_format_2_opens_and_resumes(tmp_path):
 def test_it_is_plain_safetensors():
     tensors = dict(safetensors.deserialize(STORED.read_bytes()))
     assert tensors["blocks.0.qkv"]["shape"] == [4, 12]
-    assert bytes(tensors["adam.mean"]["data"]) == bytes(read_checkpoint(STORED, ("mean",)).state.mean)
+    assert bytes(tensors["adam.mean"]["data"]) == bytes(
+        read_checkpoint(STORED, ("first_moment",)).state.first_moment
+    )
 
 
 def test_no_flipped_bit_goes_unnoticed_or_passes_for_another_fault(path):

@@ -8,8 +8,8 @@ import pytest
 from support import TINY, as_json, distgpt, metrics_of, weights_of
 
 import distgpt as api
-from distgpt import linux
-from distgpt.text.portuguese import write_corpus
+from distgpt.data.portuguese import write_corpus
+from distgpt.system import linux
 
 
 def line_of(output, label):

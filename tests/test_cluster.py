@@ -15,7 +15,7 @@ import pytest
 from processes import is_gone, linux, status, workers_of
 from support import LAUNCH, ROOT, distgpt, metrics_of, wait_for
 
-from distgpt.model.adam import State
+from distgpt.optim.adam import State
 from distgpt.runs.folder import RunFolder
 
 MPIEXEC = shutil.which("mpiexec.hydra", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -9,21 +9,20 @@ import pytest
 from processes import linux
 from support import ROOT, TINY, distgpt
 
-from distgpt.cluster.launcher import has_company, launcher
-from distgpt.cluster.place import Place
-from distgpt.cluster.ranks import Ranks
-from distgpt.model.adam import BLOCK
-from distgpt.runs.checkpoint import Progress
+from distgpt.cluster.launcher import is_distributed, launcher
+from distgpt.cluster.ranks import Place, Ranks
+from distgpt.optim.adam import CHUNK
+from distgpt.optim.schedule import Progress
 from distgpt.training.traffic import Traffic
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 64])
-@pytest.mark.parametrize("parameters", [1, BLOCK, 5 * BLOCK + 1, 200 * BLOCK - 1])
+@pytest.mark.parametrize("parameters", [1, CHUNK, 5 * CHUNK + 1, 200 * CHUNK - 1])
 def test_each_parameter_has_one_owner_and_no_block_has_two(ranks, parameters):
     ranges = [range(parameters)[place.owned(parameters)] for place in Place(0, ranks).everyone()]
     assert [0, *(own.stop for own in ranges)] == [*(own.start for own in ranges), parameters]
-    assert all(own.start % BLOCK == 0 for own in ranges if own)
-    assert max(map(len, ranges)) - min(map(len, ranges)) < 2 * BLOCK
+    assert all(own.start % CHUNK == 0 for own in ranges if own)
+    assert max(map(len, ranges)) - min(map(len, ranges)) < 2 * CHUNK
 
 
 @pytest.mark.parametrize(
@@ -39,10 +38,10 @@ def test_each_parameter_has_one_owner_and_no_block_has_two(ranks, parameters):
 )
 def test_the_innermost_launcher_counts(monkeypatch, variables, name, company):
     monkeypatch.setattr(os, "environ", variables)
-    assert (launcher() and launcher().name, has_company()) == (name, company)
+    assert (launcher() and launcher().name, is_distributed()) == (name, company)
 
 
-ASK = f"{sys.executable} -c 'from distgpt.cluster.launcher import *; print(has_company())' >answer"
+ASK = f"{sys.executable} -c 'from distgpt.cluster.launcher import *; print(is_distributed())' >answer"
 AS_A_TASK = "export SLURM_TASK_PID=$$;"
 
 

@@ -12,9 +12,9 @@ from test_text_repeats import prose
 from trained_runs import QUICK, SMALL
 
 import distgpt as api
+from distgpt.data.portuguese import draw_sentences
 from distgpt.engine.engines import CompiledEngine
-from distgpt.text.portuguese import draw_sentences
-from distgpt.use.history import read_history
+from distgpt.runs.journal import read_history
 
 pytest_plugins = ["trained_runs"]
 

@@ -6,7 +6,7 @@ from support import as_json, distgpt, metrics_of
 from trained_runs import QUICK, documents_of, launch_without, twin_of
 
 import distgpt as api
-from distgpt.use import ngram
+from distgpt.inference import ngram
 
 pytest_plugins = ["trained_runs"]
 
@@ -93,7 +93,7 @@ def test_the_ngram_is_witten_bells(name, block, request, monkeypatch):
     assert result.ngram_share == 1
 
 
-@pytest.mark.parametrize("limit", ["MOST_TOKENS", "MOST_GRAMS"])
+@pytest.mark.parametrize("limit", ["MAX_TOKENS", "MAX_GRAMS"])
 def test_the_ngram_of_a_large_text_fits_a_part_and_stays_a_distribution(stream_run, limit, monkeypatch):
     monkeypatch.setattr(ngram, "BLOCK", 100)
     monkeypatch.setattr(ngram, limit, 1000)

@@ -13,13 +13,13 @@ from processes import stage as stage
 from processes import undisturbed as undisturbed
 from support import as_json, distgpt, metrics_of
 
-from distgpt import linux as system
 from distgpt.errors import InputError
-from distgpt.launching.session import run_training
-from distgpt.model.adam import State
+from distgpt.optim.adam import State
 from distgpt.runs.checkpoint import read_checkpoint
 from distgpt.runs.folder import RunFolder
-from distgpt.training.machine import free_memory, usable_cpus
+from distgpt.startup.session import run_training
+from distgpt.system import linux as system
+from distgpt.system.machine import free_memory, usable_cpus
 from distgpt.training.server import ParameterServer
 
 

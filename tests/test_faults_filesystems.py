@@ -13,11 +13,11 @@ import pytest
 from processes import posix
 from support import ROOT, TINY, distgpt
 
-from distgpt import caching
 from distgpt.engine import compiled
 from distgpt.engine.target import this_machine
-from distgpt.files import CACHE_VARIABLE, cache_folder, staged
-from distgpt.launching.session import run_training
+from distgpt.startup.session import run_training
+from distgpt.system import caching
+from distgpt.system.files import CACHE_VARIABLE, cache_folder, staged
 
 # It dies holding the lease, and also the marker file that earlier releases left.
 DEAD_HOST = """
@@ -103,7 +103,7 @@ def test_a_failed_write_leaves_the_old_file_and_writers_may_overlap(tmp_path):
 
 def test_a_result_is_never_staged_in_a_private_folder(tmp_path, monkeypatch):
     """On Windows, mode 0o700 gives an access list that the folder's contents inherit and keep."""
-    from distgpt.use import output
+    from distgpt.cli import output
 
     modes = []
     monkeypatch.setattr(os, "mkdir", lambda path, mode, real=os.mkdir: (modes.append(mode), real(path, mode)))

@@ -14,7 +14,7 @@ from processes import stage as stage
 from processes import undisturbed as undisturbed
 from support import distgpt, metrics_of, wait_for
 
-from distgpt.training.signals import ECHO_SECONDS, StopRequest
+from distgpt.system.signals import ECHO_SECONDS, StopRequest
 
 pytestmark = posix
 

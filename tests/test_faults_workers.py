@@ -11,9 +11,9 @@ from processes import stage as stage
 from processes import undisturbed as undisturbed
 from support import wait_for
 
-from distgpt.launching.session import run_training
-from distgpt.training.clock import LONGEST_GAP, Clock
+from distgpt.startup.session import run_training
 from distgpt.training.listener import Listener
+from distgpt.training.watchdog import LONGEST_GAP, Clock
 
 pytestmark = posix
 

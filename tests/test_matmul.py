@@ -14,7 +14,7 @@ from emulation import built
 
 from distgpt.engine.compiled import address_of
 from distgpt.engine.engines import CompiledEngine, load_engine
-from distgpt.engine.interface import SCRATCH_FLOATS
+from distgpt.engine.kernels import SCRATCH_FLOATS
 from distgpt.engine.target import BITS, target_for, this_machine
 from distgpt.model.matrix import Matrix, transposed
 from distgpt.model.primitives import Arithmetic, matmul
@@ -146,7 +146,7 @@ def test_the_start_up_check_passes(path):
 
 
 def test_a_wrong_product_is_not_used(monkeypatch):
-    engine = load_engine("compiled")
+    engine = load_engine("compiled").caching()
     right = engine[matmul]
     engine.target = engine.target._replace(bf16="AMX")
 

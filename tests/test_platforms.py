@@ -11,7 +11,7 @@ from support import ROOT, TINY, as_json, distgpt, metrics_of, weights_of
 
 from distgpt.engine.compiled import code_folder, code_name, machine_code
 from distgpt.engine.target import this_machine
-from distgpt.files import CACHE_VARIABLE
+from distgpt.system.files import CACHE_VARIABLE
 
 NO_NUMBERS = """
 import sys
@@ -20,8 +20,8 @@ sys.modules.update(dict.fromkeys(["numpy", "scipy", "numba", "llvmlite"]))
 
 NO_LINUX = """
 import os, select, signal
-import distgpt.linux
-distgpt.linux.IS_LINUX = False
+import distgpt.system.linux
+distgpt.system.linux.IS_LINUX = False
 for module, names in [
     (os, "posix_fallocate sched_yield fork"),
     (select, "poll epoll"),

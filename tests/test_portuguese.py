@@ -7,8 +7,8 @@ import unicodedata
 import pytest
 from portuguese_check import is_well_formed
 
+from distgpt.data.portuguese import MAX_COUNT, draw_sentences, fill, templates, write_corpus
 from distgpt.errors import InputError
-from distgpt.text.portuguese import MAX_COUNT, draw_sentences, fill, templates, write_corpus
 
 
 @pytest.fixture(scope="module")

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from distgpt.cluster.place import Place
+from distgpt.cluster.ranks import Place
+from distgpt.data.corpus import Corpus
+from distgpt.data.stream import Stream
+from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import NoRoomError
 from distgpt.model.parameters import parameter_count
-from distgpt.recipe.choice import choose
-from distgpt.recipe.sizes import PRESETS
-from distgpt.text.corpus import Corpus, Stream
-from distgpt.text.vocabulary import Vocabulary
-from distgpt.training.tasks import memory_needed
+from distgpt.startup.choosing import choose
+from distgpt.startup.sizes import PRESETS
+from distgpt.training.job import memory_needed
 
 VOCABULARY = Vocabulary.of("".join(map(chr, range(32, 127))))
 HOUR = 3600

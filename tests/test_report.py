@@ -11,10 +11,9 @@ from support import distgpt, metrics_of, weights_of
 from trained_runs import MARKUP, QUICK
 
 import distgpt as api
+from distgpt.report.curves import Curves, verdict
 from distgpt.runs.folder import RunFolder
-from distgpt.runs.journal import log_event
-from distgpt.use.history import append_entry, read_history
-from distgpt.use.report.curves import Curves, verdict
+from distgpt.runs.journal import append_history, log_event, read_history
 
 pytest.importorskip("matplotlib")
 pytest.importorskip("jinja2")
@@ -137,7 +136,7 @@ def test_it_replaces_only_an_earlier_report(lines_run, tmp_path):
 
 def test_samples_of_steps_that_were_lost_are_left_out(tmp_path):
     for step, kind in [(0, "launch"), (5, "sample"), (9, "sample"), (7, "launch"), (10, "sample")]:
-        append_entry(tmp_path, step=step, kind=kind)
+        append_history(tmp_path, step=step, kind=kind)
         with (tmp_path / "history.jsonl").open("a") as file:
             file.write('\n{"torn')
     assert [entry["step"] for entry in read_history(tmp_path)] == [0, 5, 7, 10]

@@ -12,14 +12,15 @@ from processes import stage as stage
 from processes import undisturbed as undisturbed
 from support import distgpt, metrics_of
 
+from distgpt.data.portuguese import write_corpus
 from distgpt.errors import InputError, StoppedError
-from distgpt.launching import resume, start, texts
-from distgpt.launching.session import run_training
-from distgpt.launching.texts import same_corpus
+from distgpt.runs import text as run_text
 from distgpt.runs.folder import RunFolder
-from distgpt.text.portuguese import write_corpus
-from distgpt.training.clock import Clock
+from distgpt.runs.text import same_corpus
+from distgpt.startup import resume, start
+from distgpt.startup.session import run_training
 from distgpt.training.listener import Listener
+from distgpt.training.watchdog import Clock
 
 SHAPE = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 4, "workers": 1, "log_every": 1}
 
@@ -39,7 +40,7 @@ class Heard(Listener):
 @pytest.fixture
 def train(tmp_path, monkeypatch, sentences):
     """Trains in a home of its own, and returns what was said."""
-    for module in (resume, texts):
+    for module in (resume, run_text):
         monkeypatch.setattr(module, "home", lambda: tmp_path)
     monkeypatch.chdir(tmp_path)
 
@@ -119,10 +120,10 @@ def test_workers_that_nobody_typed_follow_the_machine(train, tmp_path, monkeypat
 
 
 def test_the_built_in_corpus_is_found_after_the_checkout_has_moved(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(texts, "write_corpus", lambda path: write_corpus(path, 400))
+    monkeypatch.setattr(run_text, "write_corpus", lambda path: write_corpus(path, 400))
     train(tmp_path / "run", data=None, steps=4, stop_at=2)
     shutil.rmtree(tmp_path / "data")
-    monkeypatch.setattr(texts, "home", lambda: tmp_path / "moved")
+    monkeypatch.setattr(run_text, "home", lambda: tmp_path / "moved")
     description = RunFolder(tmp_path / "run").newest(print).description
     assert same_corpus(description, tmp_path / "run").fingerprint == description.fingerprint
     assert "Resuming from step 2" in train(resume=tmp_path / "run")

@@ -9,7 +9,7 @@ from support import as_json, distgpt
 from trained_runs import CONTROLS, documents_of, launch_without, twin_of
 
 import distgpt as api
-from distgpt.use import copying, novelty
+from distgpt.inference import longest_copy, novelty
 
 pytest_plugins = ["trained_runs"]
 
@@ -148,7 +148,7 @@ def test_the_share_of_new_lines(overfit_run, monkeypatch):
     result = as_json("sample", overfit_run, "--checkpoint", "last", "--novelty", "--count", 200, "--seed", 1)
     assert 0 < result["new_share"] == sum(line not in trained for line in result["samples"]) / 200 < 1
 
-    monkeypatch.setattr("distgpt.text.stream.CHUNK_TOKENS", 5)  # Every line straddles two blocks.
+    monkeypatch.setattr("distgpt.data.stream.CHUNK_TOKENS", 5)  # Every line straddles two blocks.
     lines = [*trained, min(held_out), min(trained)[1:], min(trained)[:-1]]
     assert model.novelty(lines) == novelty.NewLines(3 / len(lines), 1 / len(lines))
 
@@ -170,7 +170,7 @@ def test_new_gives_up_on_a_model_that_only_copies(overfit_run):
 
 @pytest.mark.parametrize("block", [7, 1 << 16])
 def test_the_longest_copied_passage(stream_run, block, monkeypatch):
-    monkeypatch.setattr(copying, "BLOCK", block)
+    monkeypatch.setattr(longest_copy, "BLOCK", block)
     model = api.load(stream_run)
     text = model.vocabulary.decode(model.corpus.train.open())
     samples = model.sample(seed=2, count=3, length=120)

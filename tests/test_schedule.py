@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from distgpt.runs.checkpoint import Progress
+from distgpt.optim.schedule import Progress, context_divisor_at, is_last, learning_rate
 from distgpt.runs.folder import RunFolder
-from distgpt.training.schedule import cuts_at, is_last, learning_rate
 
 STORED = RunFolder(Path(__file__).parent / "format-1" / "run").newest(print).description.settings
 BASE = replace(STORED, lr=1.0, lr_min=0.01, warmup=100, steps=2000, schedule="linear")
@@ -52,8 +51,8 @@ def test_with_both_limits_the_one_further_along_decides():
 @pytest.mark.parametrize(("context", "first"), [(512, 32), (100, 7), (48, 32), (5, 1)])
 def test_the_context_doubles_to_its_end_and_is_often_whole(context, first):
     settings = replace(BASE, context=context, first_context=first)
-    lengths = [context // cuts_at(settings, Progress(), step, 0) for step in range(1, 2001)]
+    lengths = [context // context_divisor_at(settings, Progress(), step, 0) for step in range(1, 2001)]
     assert set(lengths[9::10]) == set(lengths[-200:]) == {context}
     others = [length for step, length in enumerate(lengths, 1) if step % 10]
     assert others == sorted(others) and first <= others[0] < 2 * first
-    assert cuts_at(settings, Progress(fade_from=10), 11, 0) == 1
+    assert context_divisor_at(settings, Progress(fade_from=10), 11, 0) == 1

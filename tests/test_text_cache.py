@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from distgpt.data import corpus as corpus_module
+from distgpt.data.cache import UNUSED_SECONDS, VERSIONS_KEPT
+from distgpt.data.corpus import prepare
+from distgpt.data.options import TextOptions
 from distgpt.errors import DistgptError, InputError
-from distgpt.text import corpus as corpus_module
-from distgpt.text.cache import UNUSED_SECONDS, VERSIONS_KEPT
-from distgpt.text.corpus import TextOptions, prepare
 
 PREPARE = """
 import sys
 from pathlib import Path
-from distgpt.text import corpus
+from distgpt.data import corpus
 {setup}
 print(corpus.prepare([Path(sys.argv[1])], corpus.TextOptions(), Path(sys.argv[2])).fingerprint)
 """
@@ -46,7 +47,7 @@ def start(text, cache, setup=""):
 def test_unchanged_bytes_are_not_decoded_again(text, cache, monkeypatch):
     first = load(text, cache)
     text.touch()
-    monkeypatch.delattr("distgpt.text.reading._decode")
+    monkeypatch.delattr("distgpt.data.reading._decode")
     assert load(text, cache) == first
     assert prepare([text], TextOptions(), cache, vocabulary=first.vocabulary) == first
 

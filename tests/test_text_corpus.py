@@ -11,10 +11,11 @@ from collections import Counter
 
 import pytest
 
+from distgpt.data import holdout, matching, reading
+from distgpt.data.corpus import prepare, prepare_for_scoring
+from distgpt.data.options import TextOptions
+from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import InputError
-from distgpt.text import holdout, matching, reading
-from distgpt.text.corpus import TextOptions, prepare, prepare_for_scoring
-from distgpt.text.vocabulary import Vocabulary
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or permission bits")
 
@@ -248,7 +249,7 @@ def test_scoring_takes_whole_files_and_counts_unknown_characters(write, tmp_path
     ids=["one line", "one run of spaces", "lines"],
 )
 def test_memory_does_not_grow_with_the_text(write, load, unit, options, monkeypatch):
-    monkeypatch.setattr(matching, "MOST_INDEXED", 2000)  # The index grows only up to this limit.
+    monkeypatch.setattr(matching, "MAX_INDEXED", 2000)  # The index grows only up to this limit.
     path = write("a", numbered(20) + unit * (6_000_000 // len(unit)))
     tracemalloc.start()
     try:
@@ -259,7 +260,7 @@ def test_memory_does_not_grow_with_the_text(write, load, unit, options, monkeypa
 
 
 def test_no_numerical_library_is_imported():
-    code = "import sys, distgpt.text.corpus; assert not {'numpy', 'scipy', 'numba'} & set(sys.modules)"
+    code = "import sys, distgpt.data.corpus; assert not {'numpy', 'scipy', 'numba'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=os.path.dirname(os.path.dirname(__file__)))
 
 

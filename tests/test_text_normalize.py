@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from distgpt.text.normalize import normalize, normalize_chunks
+from distgpt.data.normalize import normalize, normalize_chunks
 
 
 @pytest.mark.parametrize(

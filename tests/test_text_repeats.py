@@ -8,9 +8,9 @@ from test_text_corpus import load as load
 from test_text_corpus import sides
 from test_text_corpus import write as write
 
-from distgpt.launching.texts import describe_files
-from distgpt.text import matching
-from distgpt.text.matching import letters_of, matches
+from distgpt.data import matching
+from distgpt.data.matching import letters_of, matches
+from distgpt.runs.text import describe_files
 
 
 def prose(seed, words):
@@ -37,7 +37,7 @@ BOOK = prose(1, 12_000)
 
 @pytest.mark.parametrize("most_indexed", [10**6, 300])
 def test_matching_finds_planted_passages_to_the_letter(tmp_path, monkeypatch, most_indexed):
-    monkeypatch.setattr(matching, "MOST_INDEXED", most_indexed)
+    monkeypatch.setattr(matching, "MAX_INDEXED", most_indexed)
     monkeypatch.setattr(matching, "BLOCK", 500)
     rng = random.Random(1)
     for _ in range(50):

@@ -1,7 +1,7 @@
 import pytest
 
+from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import InputError
-from distgpt.text.vocabulary import Vocabulary
 
 
 def test_characters_are_sorted_and_the_markers_come_last():

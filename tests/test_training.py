@@ -7,25 +7,26 @@ import re
 import shlex
 
 import pytest
-from models import PYTHON, distance, sequences_of
+from models import PYTHON, distance, first_weights, sequences_of
 from portuguese_check import is_well_formed
+from processes import workers_of
 from support import LAUNCH, TINY, as_json, distgpt, metrics_of, weights_of
 
+import distgpt as api
+from distgpt.data.batches import Text, append_text, load_windows, random_starts
+from distgpt.data.corpus import prepare
+from distgpt.data.options import TextOptions
+from distgpt.data.portuguese import write_corpus
 from distgpt.engine.engines import allocate, empty_batch
-from distgpt.inference.scoring import cut_text, open_text
-from distgpt.launching.session import run_training
-from distgpt.launching.texts import corpus_of
-from distgpt.model.batch import Text, append_text, draw_starts, load_windows
-from distgpt.model.parameters import initialize, parameter_count
+from distgpt.inference.scoring import open_text, split_text
 from distgpt.runs.folder import find_checkpoint
-from distgpt.text.corpus import TextOptions, prepare
-from distgpt.text.portuguese import write_corpus
-from distgpt.training.tasks import memory_needed
+from distgpt.runs.text import corpus_of
+from distgpt.startup.session import run_training
 
 
 def windows_of(text, count, context, seed=1, step=1, prefix=False, engine=PYTHON):
     starts, batch = allocate(count, "q"), empty_batch(count * context)
-    engine[draw_starts](starts, count, text, seed, step, 0, prefix)
+    engine[random_starts](starts, count, text, seed, step, 0, prefix)
     return batch._replace(rows=engine[load_windows](batch, text, starts, count, context, seed, step, 0))
 
 
@@ -51,8 +52,7 @@ def test_ten_optimizer_steps_match_pytorch(sentences, tmp_path, arch, engine, wi
     records, shape = metrics_of(tmp_path / "run"), description.shape
     assert 0 < sum(record["grad_norm"] > clip for record in records) < 10
 
-    first = allocate(parameter_count(shape))
-    initialize(first, shape, 42, 0)
+    first = first_weights(PYTHON, shape, 42, 0)
     twin = Twin(shape, first)
     tables = [w for name, w in twin.weights.items() if name in ("tokens", "positions")]
     matrices = [w for name, w in twin.weights.items() if name not in ("tokens", "positions")]
@@ -96,7 +96,7 @@ def test_equal_shards_give_equal_weights_on_any_number_of_workers(sentences, tmp
     assert [r["loss"] for r in others] == pytest.approx([r["loss"] for r in records], rel=rounding)
 
 
-def test_whether_the_server_bets_on_no_clipping_changes_nothing(sentences, tmp_path, monkeypatch):
+def test_whether_the_server_updates_speculatively_changes_nothing(sentences, tmp_path, monkeypatch):
     from distgpt.training.server import ParameterServer
 
     options = {
@@ -111,12 +111,12 @@ def test_whether_the_server_bets_on_no_clipping_changes_nothing(sentences, tmp_p
     for name, clipped in (("never", True), ("always", False)):
         propose = ParameterServer.propose
 
-        def with_fixed_bet(server, *arguments, clipped=clipped, propose=propose):
+        def with_fixed_guess(server, *arguments, clipped=clipped, propose=propose):
             server.clipped = clipped
             return propose(server, *arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(ParameterServer, "propose", with_fixed_bet)
+            patch.setattr(ParameterServer, "propose", with_fixed_guess)
             run_training(options, tmp_path / name)
     norms = [[record["grad_norm"] for record in metrics_of(tmp_path / name)] for name in ("never", "always")]
     assert norms[0] == norms[1]
@@ -167,7 +167,7 @@ def test_validation_scores_every_token_once_however_it_is_cut():
         found = []
         for length in (text.length + context, context + rng.randrange(20)):
             batch, rows = empty_batch(text.length), 0
-            for start, stop in cut_text(PYTHON, text, 0, text.length, length, context):
+            for start, stop in split_text(PYTHON, text, 0, text.length, length, context):
                 assert stop - start <= length
                 rows = append_text(batch, rows, text, start, stop - start, context, 0)
             assert list(batch.targets[:rows]) == [token for token in text.tokens if token != 0]
@@ -177,9 +177,18 @@ def test_validation_scores_every_token_once_however_it_is_cut():
 
 
 def test_a_large_batch_costs_no_memory(sentences, tmp_path):
-    options = {"data": sentences, "layers": 1, "width": 16, "context": 16, "steps": 1, "workers": 2}
-    few, many = (run_training(options | {"batch": n}, tmp_path / str(n)).description for n in (64, 20_480))
-    assert memory_needed(many.settings, many.shape) == memory_needed(few.settings, few.shape)
+    def resident_bytes(batch):
+        found = []
+
+        def measure(record):
+            found.append(sum(worker.memory_info().rss for worker in workers_of(os.getpid())))
+
+        options = {"layers": 1, "width": 16, "context": 16, "steps": 1, "workers": 1, "batch": batch}
+        api.train(sentences, run=tmp_path / str(batch), callback=measure, **options)
+        return found[0]
+
+    # Whole, the larger batch's activations would take over 400 MB.
+    assert 0 < resident_bytes(20_480) < resident_bytes(64) + 20e6
 
 
 def test_the_article_preset(tmp_path):

@@ -6,13 +6,13 @@ import pytest
 from support import as_json, metrics_of
 
 import distgpt as api
-from distgpt.inference.scoring import cut_text, open_text, subset_tasks
-from distgpt.launching.speed import Stopwatch
-from distgpt.launching.texts import corpus_of
+from distgpt.data.portuguese import write_corpus
+from distgpt.inference.scoring import open_text, split_text, subset_tasks
 from distgpt.model.parameters import Shape
-from distgpt.text.portuguese import write_corpus
-from distgpt.training.clock import Clock
+from distgpt.runs.text import corpus_of
+from distgpt.startup.speed import Stopwatch
 from distgpt.training.pool import Pool
+from distgpt.training.watchdog import Clock
 
 SHAPE = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 16, "workers": 1}
 STEP_SECONDS = 0.25
@@ -74,6 +74,6 @@ def test_a_subset_is_spread_over_the_text_and_cut_where_sequences_begin(held, co
     text, shape = open_text(corpus.train, corpus.vocabulary), Shape(True, 1, 2, 16, 16, 60)
     ranges = [part for task in subset_tasks(compiled, text, shape, tokens) for part in task]
     assert sum(stop - start for start, stop in ranges) == pytest.approx(tokens, rel=0.05, abs=256)
-    assert set(ranges) <= set(cut_text(compiled, text, 0, text.length, 256, 16))
+    assert set(ranges) <= set(split_text(compiled, text, 0, text.length, 256, 16))
     starts = [0, *(start for start, _ in ranges), text.length]
     assert all(0 < after - before < 2 * text.length / len(ranges) for before, after in pairwise(starts))

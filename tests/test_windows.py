@@ -11,18 +11,20 @@ from models import PYTHON, distance
 from support import TINY, distgpt, metrics_of, weights_of
 
 import distgpt as api
-from distgpt.cluster.place import ALONE
+from distgpt.cluster.ranks import ALONE
+from distgpt.data.batches import Text, golden_ratio_starts
+from distgpt.data.windows import EvenWindows
 from distgpt.engine.engines import allocate
-from distgpt.launching.texts import corpus_of
-from distgpt.model.batch import Text, spread_starts
+from distgpt.model.initialization import initialize
 from distgpt.model.matrix import row
-from distgpt.model.parameters import initialize, parameter_count
-from distgpt.runs.checkpoint import FORMAT, Progress
+from distgpt.model.parameters import parameter_count
+from distgpt.optim.schedule import Progress, context_divisor_at
+from distgpt.runs.checkpoint import FORMAT
 from distgpt.runs.folder import RunFolder, find_checkpoint
-from distgpt.training.schedule import cuts_at
+from distgpt.runs.text import corpus_of
+from distgpt.training.job import Job
 from distgpt.training.shared import Buffers, SharedBytes
-from distgpt.training.tasks import Job, Tasks
-from distgpt.training.windows import EvenWindows
+from distgpt.training.tasks import TaskContext
 
 STORED = RunFolder(Path(__file__).parent / "format-1" / "run").newest(print).description.settings
 
@@ -32,7 +34,7 @@ def tasks_of(text, engine, first_format=FORMAT, sampler=None, **changes):
     settings = replace(STORED, data=(str(text),), val_data=(), **changes)
     job = Job(settings, corpus_of(vars(settings)), engine, sampler, ALONE, first_format)
     with closing(SharedBytes(Buffers.size(parameter_count(job.shape), settings.shards, ALONE))) as memory:
-        yield Tasks(job, memory)
+        yield TaskContext(job, memory)
 
 
 @pytest.mark.parametrize("by_clock", [False, True])
@@ -44,10 +46,10 @@ def test_one_pass_sees_nearly_all_of_the_text(tokens, context, first, batch, by_
     settings = replace(STORED, context=context, first_context=first, batch=batch, shards=1, **limits)
     windows, seen = EvenWindows(settings, tokens), bytearray(2 * tokens)
     for step in range(1, steps + 1):
-        cuts = cuts_at(settings, Progress(), step, 100 * (step / steps) ** 2)
-        for window in range(batch * cuts):
-            start = windows.start(step, cuts, window)
-            seen[start : start + context // cuts] = b"\1" * (context // cuts)
+        context_divisor = context_divisor_at(settings, Progress(), step, 100 * (step / steps) ** 2)
+        for window in range(batch * context_divisor):
+            start = windows.start(step, context_divisor, window)
+            seen[start : start + context // context_divisor] = b"\1" * (context // context_divisor)
     share = sum(map(max, seen[:tokens], seen[tokens:], strict=True)) / tokens
     assert share > 0.9 if first else share == 1
 
@@ -76,11 +78,11 @@ def test_a_run_of_an_earlier_format_keeps_its_windows(sentences, compiled, first
     shape = {"context": 16, "batch": 2, "shards": 1, "windows": "even", "seed": 7}
     with tasks_of(sentences, compiled, first_format, **shape) as tasks:
         tasks.gradient(0, 5, 2, 0)
-        spread_starts(expected := allocate(4, "q"), 4, tasks.train, 7, 5 * 4)
+        golden_ratio_starts(expected := allocate(4, "q"), 4, tasks.train, 7, 5 * 4)
         assert list(tasks.starts[:4]) == list(expected)
     for engine in (PYTHON, compiled):
         text = Text(memoryview(bytearray(2)).cast("H"), 5 * 10**9, 0, -1)
-        engine[spread_starts](starts := allocate(3, "q"), 3, text, 7, 10**15)
+        engine[golden_ratio_starts](starts := allocate(3, "q"), 3, text, 7, 10**15)
         assert list(starts) == [4155573316, 1065403373, 2975233430]
 
 

@@ -52,7 +52,7 @@ def test_train_status_kill_resume_and_sample(stage, undisturbed):
 
 def test_outside_linux_a_live_owner_does_not_depend_on_the_estimated_boot_time(monkeypatch):
     monkeypatch.setattr(psutil, "LINUX", False)
-    me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": owner._birth(psutil.Process())}
+    me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": owner._start_time(psutil.Process())}
     next_estimate = psutil.boot_time() + 0.004
     monkeypatch.setattr(psutil, "boot_time", lambda: next_estimate)
     assert owner.seems_alive(me) and not owner.seems_alive(me | {"birth": me["birth"] - 1})

@@ -27,7 +27,7 @@ def twin_of(model):
     from oracle import Twin, torch
 
     torch.set_num_threads(1)  # On a busy machine, its threads would spend seconds waiting for each other.
-    return Twin(model.model.shape, model.model.weights)
+    return Twin(model.model.shape, model.model.weights.flat)
 
 
 def documents_of(stream, vocabulary):

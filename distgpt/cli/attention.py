@@ -8,7 +8,7 @@ from rich.cells import set_cell_size
 
 from distgpt.cli.commands import model_of
 from distgpt.cli.output import show, show_json
-from distgpt.use.attention import Map
+from distgpt.inference.attention_maps import Map
 
 SHADES = "·░▒▓█"
 LIMITS = (0.05, 0.15, 0.35, 0.65)  # the probabilities at which the next shade begins

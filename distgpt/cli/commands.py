@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Iterable
 
 from distgpt import api
-from distgpt.cli.output import show, show_json, tell
+from distgpt.cli.output import log, show, show_json
 from distgpt.cli.parser import typed_options
-from distgpt.files import shown
-from distgpt.launching.texts import built_in_path
+from distgpt.data.portuguese import write_corpus
+from distgpt.inference.ngram import comparison
+from distgpt.runs.text import built_in_path
 from distgpt.settings import Sampling
-from distgpt.text.portuguese import write_corpus
-from distgpt.use.ngram import comparison
+from distgpt.system.formatting import display_path
 
 
 def model_of(arguments: argparse.Namespace) -> api.TrainedModel:
-    return api.load(arguments.run, checkpoint=arguments.checkpoint, engine=arguments.engine, tell=tell)
+    return api.load(arguments.run, checkpoint=arguments.checkpoint, engine=arguments.engine, tell=log)
 
 
 def sample(arguments: argparse.Namespace) -> None:
@@ -31,7 +31,7 @@ def sample(arguments: argparse.Namespace) -> None:
         return
     show_samples(samples, model.settings.lines)
     if novelty:
-        tell(str(novelty))  # Not among the samples, which may be going to a file.
+        log(str(novelty))  # Not among the samples, which may be going to a file.
 
 
 def show_samples(samples: Iterable[str], are_lines: bool) -> None:
@@ -42,7 +42,7 @@ def show_samples(samples: Iterable[str], are_lines: bool) -> None:
 def evaluate(arguments: argparse.Namespace) -> None:
     result = model_of(arguments).evaluate(arguments.data, arguments.encoding, arguments.lines)
     if result.unknown_chars:
-        tell(f"Left out {result.unknown_chars:,} characters that the model's vocabulary lacks.")
+        log(f"Left out {result.unknown_chars:,} characters that the model's vocabulary lacks.")
     if arguments.json:
         show_json(dataclasses.asdict(result))
         return
@@ -56,14 +56,21 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("prompt", "checkpoint", "engine")}
-    show(f"Wrote {shown(api.report(arguments.run, arguments.out, **options, tell=tell))}")
+    show(f"Wrote {display_path(api.report(arguments.run, arguments.out, **options, tell=log))}")
 
 
 def export(arguments: argparse.Namespace) -> None:
     # The weights are only copied, so nothing needs compiling.
-    model = api.load(arguments.run, checkpoint=arguments.checkpoint, engine="python", tell=tell)
+    model = api.load(arguments.run, checkpoint=arguments.checkpoint, engine="python", tell=log)
     for path in model.export(arguments.format, arguments.out):
-        show(f"Wrote {shown(path)}")
+        show(f"Wrote {display_path(path)}")
+
+
+def check(arguments: argparse.Namespace) -> int:
+    findings = api.check(engine=arguments.engine, tell=log)
+    for finding in findings:
+        show(f"{'ok   ' if finding.is_right else 'WRONG'} {finding.text}")
+    return 0 if all(finding.is_right for finding in findings) else 1
 
 
 def dataset(arguments: argparse.Namespace) -> None:

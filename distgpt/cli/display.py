@@ -8,11 +8,10 @@ from typing import Any, TextIO
 
 from rich import console, progress
 
-from distgpt.options import spell_duration
-from distgpt.printable import printable
-from distgpt.runs.checkpoint import Progress
+from distgpt.optim.schedule import Progress
 from distgpt.runs.journal import Record, step_line
 from distgpt.runs.status import seconds_left
+from distgpt.system.formatting import format_duration, printable
 from distgpt.training.listener import Listener, Running
 
 REDRAW_SECONDS = 0.25
@@ -77,7 +76,7 @@ class Bar(Lines):
         left = seconds_left(settings, progress.step, seconds) or 0
         step = f"step {progress.step}" + (f"/{settings.steps}" if settings.steps else "")
         speed = f"{progress.tokens / seconds:,.0f} tokens/s"
-        text = f"{step} | loss {self._loss:.3f} | {speed} | {spell_duration(left)} left"
+        text = f"{step} | loss {self._loss:.3f} | {speed} | {format_duration(left)} left"
         self._bar.update(self._task, completed=seconds / (seconds + left), description=text, refresh=True)
 
     def close(self) -> None:

@@ -13,8 +13,8 @@ import os
 import sys
 
 from distgpt.cli.attention import attention
-from distgpt.cli.commands import dataset, evaluate, export, report, sample
-from distgpt.cli.output import discard, explain, tell, use_utf8
+from distgpt.cli.commands import check, dataset, evaluate, export, report, sample
+from distgpt.cli.output import discard, explain, log, use_utf8
 from distgpt.cli.parser import parse
 from distgpt.cli.slurm import slurm
 from distgpt.cli.status import status
@@ -29,6 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
             return train(arguments)
         case "status":
             return status(arguments)
+        case "check":
+            return check(arguments)
         case "sample":
             sample(arguments)
         case "eval":
@@ -57,5 +59,5 @@ def main() -> int:
         return 0
     except BaseException as error:
         message, exit_status = explain(error)
-        tell(message)
+        log(message)
         return exit_status

@@ -1,4 +1,4 @@
-"""Printing that can never cost a run: not if the terminal closes, nor if nobody reads the pipe."""
+"""Printing that never stops a run, even if the terminal closes or the pipe is not read."""
 
 import contextlib
 import ctypes
@@ -12,13 +12,13 @@ import sys
 import threading
 from typing import Any, TextIO
 
-from distgpt.errors import DistgptError, InputError, StoppedError
-from distgpt.printable import printable
+from distgpt.errors import DistgptError, InputError, StoppedError, describe_model_fault
+from distgpt.system.formatting import printable
 
 if sys.platform == "win32":
     import msvcrt
 
-MOST_WAITING = 10_000
+MAX_WAITING = 10_000
 ENABLE_PROCESSED_OUTPUT, ENABLE_VIRTUAL_TERMINAL_PROCESSING = 1, 4  # modes of a Windows console
 
 
@@ -32,7 +32,7 @@ class Background(io.TextIOBase):
         self._writer.start()
 
     def write(self, text: str) -> int:
-        if self._waiting.qsize() < MOST_WAITING:
+        if self._waiting.qsize() < MAX_WAITING:
             self._waiting.put(text)
         return len(text)
 
@@ -43,10 +43,10 @@ class Background(io.TextIOBase):
         while (text := self._waiting.get()) is not None:
             write(self._stream, text)
 
-    def finish(self, patience: float | None = None) -> bool:
-        """Wait for all that has been written. False if the stream is still blocked after `patience`."""
+    def finish(self, timeout: float | None = None) -> bool:
+        """Wait for all that has been written. False if the stream is still blocked after `timeout`."""
         self._waiting.put(None)
-        self._writer.join(patience)
+        self._writer.join(timeout)
         return not self._writer.is_alive()
 
 
@@ -92,7 +92,7 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8")
 
 
-def tell(text: str) -> None:
+def log(text: str) -> None:
     """Progress and errors."""
     write(sys.stderr, printable(text) + "\n")
 
@@ -126,4 +126,6 @@ def explain(error: BaseException) -> tuple[str, int]:
             return f"error: {error.strerror or error}{notes}", 1
         case OSError():
             return f"error: {error.filename}: {error.strerror}{notes}", 2
+    if fault := describe_model_fault(error):
+        return f"error: {fault}{notes}", 1
     raise error

@@ -138,6 +138,9 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
     export.add_argument("--format", choices=("hf", "gguf"), required=True, help="a folder, or one file")
     export.add_argument("--out", type=Path, required=True, metavar="PATH", help="which must not exist yet")
 
+    check = command("check", "test the model's backward pass, after you have changed the model")
+    check.add_argument("--engine", choices=ENGINES, default="compiled", help="python: compile nothing")
+
     status = command("status", "say how runs are doing")
     status.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     status.add_argument("--json", action="store_true", help="print an object, or for several runs a list")

@@ -10,12 +10,11 @@ from pathlib import Path
 from distgpt.cli.parser import parse, typed_options
 from distgpt.cluster.join import TIMEOUT_VARIABLE
 from distgpt.errors import InputError
-from distgpt.files import CACHE_VARIABLE
-from distgpt.launching.resume import default_folder, newest_run
 from distgpt.options import Option, accepted, duration, flag
-from distgpt.runs.claim import numbered
-from distgpt.runs.folder import RunFolder
+from distgpt.runs.folder import RunFolder, numbered
 from distgpt.settings import Settings
+from distgpt.startup.resume import default_folder, newest_run
+from distgpt.system.files import CACHE_VARIABLE
 
 SIGNAL_EARLINESS = 60  # Slurm may send a signal so much sooner than it was asked to.
 LONGEST_MARGIN = 300

@@ -3,25 +3,25 @@
 import argparse
 from typing import Any
 
-from distgpt.cli.output import show, show_json, tell
+from distgpt.cli.output import log, show, show_json
 from distgpt.errors import InputError
-from distgpt.files import shown
-from distgpt.options import command, spell_duration
+from distgpt.options import command
 from distgpt.runs.status import status_of
+from distgpt.system.formatting import display_path, format_duration
 
 
 def status(arguments: argparse.Namespace) -> int:
     runs = arguments.runs
     if len(runs) == 1:
-        found = status_of(runs[0], tell)
+        found = status_of(runs[0], log)
         show_json(found) if arguments.json else show_one(found, runs[0].is_dir())
         return 0
     statuses = []
     for run in runs:  # `status checkpoints/*` meets a README, and one ruined run should not hide the others.
         try:
-            statuses.append(status_of(run, tell))
+            statuses.append(status_of(run, log))
         except (InputError, OSError) as error:
-            tell(str(error))
+            log(str(error))
     if not statuses:
         raise InputError("None of these is a run.")
     show_json(statuses) if arguments.json else show_table(statuses)
@@ -37,15 +37,15 @@ def facts(status: dict[str, Any]) -> dict[str, str]:
         "step": f"{status['step']}/{steps}" if steps else str(status["step"]),
         "best loss": "-" if loss is None else f"{loss:.4f} at {status['best_step']}",
         "tokens/s": f"{speed:,.0f}" if speed else "-",
-        "time left": spell_duration(left) if left else "-",
+        "time left": format_duration(left) if left else "-",
     }
 
 
 def show_one(status: dict[str, Any], is_folder: bool) -> None:
-    for name, value in (facts(status) | {"checkpoint": shown(status["checkpoint"])}).items():
+    for name, value in (facts(status) | {"checkpoint": display_path(status["checkpoint"])}).items():
         show(f"{name:11}{value}")
     if status["state"] in ("stopped", "crashed") and is_folder:
-        show(f"To resume: {command('--resume', shown(status['run']))}")
+        show(f"To resume: {command('--resume', display_path(status['run']))}")
 
 
 def show_table(statuses: list[dict[str, Any]]) -> None:
@@ -54,7 +54,7 @@ def show_table(statuses: list[dict[str, Any]]) -> None:
         name for name in statuses[0]["settings"] if len({str(s["settings"][name]) for s in statuses}) > 1
     ]
     rows = [
-        facts(s) | {name.replace("_", "-"): spell(s["settings"][name]) for name in differing}
+        facts(s) | {name.replace("_", "-"): format_setting(s["settings"][name]) for name in differing}
         for s in statuses
     ]
     rows.insert(0, {name: name for name in rows[0]})
@@ -63,7 +63,7 @@ def show_table(statuses: list[dict[str, Any]]) -> None:
         show("  ".join(row[name].ljust(width) for name, width in widths.items()).rstrip())
 
 
-def spell(value: Any) -> str:
+def format_setting(value: Any) -> str:
     if isinstance(value, tuple):
-        return " ".join(str(shown(path)) for path in value) or "-"
+        return " ".join(str(display_path(path)) for path in value) or "-"
     return "-" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

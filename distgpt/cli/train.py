@@ -8,16 +8,15 @@ from typing import TextIO, cast
 
 from distgpt import api
 from distgpt.cli.display import Bar, Lines
-from distgpt.cli.output import Background, explain, show, tell, write
+from distgpt.cli.output import Background, explain, log, show, write
 from distgpt.cli.parser import typed_options
 from distgpt.errors import DistgptError
-from distgpt.files import shown
-from distgpt.options import command, spell_duration
-from distgpt.printable import printable
-from distgpt.recipe.pace import closing_samples
+from distgpt.options import command
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import log_note
 from distgpt.settings import Settings
+from distgpt.startup.pace import closing_samples
+from distgpt.system.formatting import display_path, format_duration, printable
 
 BLOCKED_SECONDS = 3
 
@@ -40,7 +39,7 @@ def train(arguments: argparse.Namespace) -> int:
             display.close()
     except BaseException as error:
         message, status = explain(error)
-        if not (isinstance(error, DistgptError) and error.is_echo):
+        if not (isinstance(error, DistgptError) and error.is_duplicate):
             display.note(message)
     if not stream.finish(None if finished else BLOCKED_SECONDS):
         os._exit(status)  # A normal exit would wait for the reader, and a signal asked us to go.
@@ -58,21 +57,21 @@ def conclude(finished: api.Run) -> None:
 
     loss = progress.best_loss or 0.0
     report(
-        f"Finished {progress.step:,} steps in {spell_duration(progress.seconds)}. "
+        f"Finished {progress.step:,} steps in {format_duration(progress.seconds)}. "
         f"Best validation loss {loss:.4f} ({loss / math.log(2):.3f} bits), at step {progress.best_step}."
     )
     if progress.best_step == 0:
-        tell("Training never beat the parent, so that is still the best checkpoint. More text would help.")
+        log("Training never beat the parent, so that is still the best checkpoint. More text would help.")
     if settings.time and progress.step == settings.steps and "steps" not in finished.description.typed:
-        tell("That was early, as more time cannot help with so little text. More text would.")
+        log("That was early, as more time cannot help with so little text. More text would.")
     if settings.windows == "prefix":
-        tell("Validation scores whole lines, and --windows prefix has trained only on their openings.")
+        log("Validation scores whole lines, and --windows prefix has trained only on their openings.")
     elif loss > 1.1 * math.log(len(finished.description.vocabulary)):
-        tell(f"That is worse than guessing. Try a lower --lr than {settings.lr:g}.")
+        log(f"That is worse than guessing. Try a lower --lr than {settings.lr:g}.")
     how = closing_samples(settings)
     if settings.samples:
-        model = api.load(finished, engine=settings.engine, tell=tell)
+        model = api.load(finished, engine=settings.engine, tell=log)
         samples = model.sample(**how, count=settings.samples, seed=settings.seed)
         report("\n" + ("\n" if settings.lines else "\n\n").join(samples) + "\n")
     engine = settings.engine if settings.engine != "compiled" else None
-    report(f"To sample more: {command('sample', shown(finished.path), **how, engine=engine)}")
+    report(f"To sample more: {command('sample', display_path(finished.path), **how, engine=engine)}")

@@ -1,4 +1,4 @@
-"""Several ranks. They meet in rounds, in which each tells all the others a small value, or its failure.
+"""Several ranks. Each round is an all-gather of one small value from each rank, or of its failure.
 
 A rank that fails says so in the next round, whatever that round is for, and all raise there. No tensor
 moves except right after a round, so nobody is ever left waiting for a rank that has failed.
@@ -11,12 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from distgpt import linux
 from distgpt.cluster.link import Link
-from distgpt.cluster.place import Place
-from distgpt.cluster.ranks import Ranks
+from distgpt.cluster.ranks import Place, Ranks
 from distgpt.errors import DistgptError, InputError, RankLostError, StoppedError
 from distgpt.model.matrix import Floats
+from distgpt.system import linux
 
 
 class Message(NamedTuple):
@@ -35,14 +34,14 @@ class Group(Ranks):
         self._receive: Callable[[str, str], None] = lambda kind, text: None
         self._own_time: Callable[[], float] = float
         self._leaders_time = self._waited = 0.0
-        seats = self.share((socket.gethostname(), linux.allowed_cpus()))
-        self.neighbours = seats.count(seats[link.rank])
-        link.hosts = [host for host, _ in seats]
+        hosts_and_cpus = self.all_gather((socket.gethostname(), linux.allowed_cpus()))
+        self.neighbours = hosts_and_cpus.count(hosts_and_cpus[link.rank])
+        link.hosts = [host for host, _ in hosts_and_cpus]
 
     def name(self, rank: int) -> str:
         return self.link.name(rank)
 
-    def share[T](self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         self._deliver()
         messages = self._round(value, None)
         if failure := self._first_failure(messages):
@@ -50,7 +49,7 @@ class Group(Ranks):
         return [message.value for message in messages]
 
     def joined[T](self, values: list[T]) -> list[T]:
-        return [value for some in self.share(values) for value in some]
+        return [value for some in self.all_gather(values) for value in some]
 
     def exchange(self, vector: Floats | None, inbox: Sequence[Floats]) -> None:
         self._transfer({} if vector is None else self._ranges(vector), dict(enumerate(inbox)))
@@ -63,13 +62,13 @@ class Group(Ranks):
     def collect(self, vector: Floats) -> None:
         theirs = self._ranges(vector)
         ours = theirs.pop(self.place.rank)
-        self._transfer(*(({}, theirs) if self.leads else ({0: ours}, {})))
+        self._transfer(*(({}, theirs) if self.is_leader else ({0: ours}, {})))
 
     def broadcast(self, vector: Floats) -> None:
         """Each gets its own range and publishes it, so the leader sends the vector twice at most."""
         theirs = self._ranges(vector)
         ours = theirs.pop(self.place.rank)
-        self._transfer(*((theirs, {}) if self.leads else ({}, {0: ours})))
+        self._transfer(*((theirs, {}) if self.is_leader else ({}, {0: ours})))
         self.publish(vector)
 
     @contextlib.contextmanager
@@ -77,18 +76,18 @@ class Group(Ranks):
         try:
             try:
                 yield
-                self.share(None)
+                self.barrier()
                 self._deliver()
             except Exception as error:
                 if not (self._failed or isinstance(error, RankLostError)):
                     messages = self._round(None, self._portable(error))
                     failure = self._first_failure(messages)
-                    if failure and not (self.leads and failure is messages[0].failure):
+                    if failure and not (self.is_leader and failure is messages[0].failure):
                         raise failure from error
                 self._deliver()
                 raise
         except DistgptError as error:
-            error.is_echo = not (self.leads or isinstance(error, RankLostError))
+            error.is_duplicate = not (self.is_leader or isinstance(error, RankLostError))
             raise
         except BaseException as error:
             if not isinstance(error, Exception):  # A second Ctrl-C may have come in the middle of a round.
@@ -98,10 +97,10 @@ class Group(Ranks):
     def common_time(self, now: Callable[[], float]) -> Callable[[], float]:
         """The leader's, as of the latest round."""
         self._own_time = now
-        self.share(None)
+        self.barrier()
 
         def leaders() -> float:
-            now()  # A clock that nobody reads takes the process for asleep.
+            now()  # The clock counts a long gap between two readings as suspension.
             return self._leaders_time
 
         return leaders
@@ -114,7 +113,7 @@ class Group(Ranks):
 
     def _deliver(self) -> None:
         """Never between a round and its transfer, as a listener may raise."""
-        while self.leads and self._notes:
+        while self.is_leader and self._notes:
             self._receive(*self._notes.pop(0))
 
     def _ranges(self, vector: Floats) -> dict[int, Floats]:
@@ -122,11 +121,11 @@ class Group(Ranks):
 
     def _round(self, value: Any, failure: DistgptError | None) -> list[Message]:
         began = time.perf_counter()
-        notes = [] if self.leads else self._notes
+        notes = [] if self.is_leader else self._notes
         ours = pickle.dumps((value, failure, notes, self._own_time(), self._waited))
         messages = [Message(*pickle.loads(theirs)) for theirs in self.link.all_gather(ours)]
         notes.clear()
-        if self.leads:
+        if self.is_leader:
             self._notes += [note for message in messages for note in message.notes]
         self._leaders_time = messages[0].now
         # The last rank to arrive has waited for nothing but the network.
@@ -135,7 +134,7 @@ class Group(Ranks):
         return messages
 
     def _transfer(self, sends: dict[int, Floats], receives: dict[int, Floats]) -> None:
-        self.share(None)
+        self.barrier()
         began = time.perf_counter()
         self.link.transfer(sends, receives)
         self._waited += time.perf_counter() - began

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distgpt.cluster.group import Group
-from distgpt.cluster.launcher import Launcher, has_company, launcher
+from distgpt.cluster.launcher import Launcher, is_distributed, launcher
 from distgpt.cluster.link import Link
 from distgpt.cluster.ranks import Ranks
 from distgpt.errors import InputError
@@ -20,13 +20,13 @@ START_TIMEOUTS = 5  # Many interpreters that start from one filesystem may be fa
 
 
 def join() -> Ranks:
-    link = _link(launcher()) if has_company() else None
+    link = _link(launcher()) if is_distributed() else None
     return Group(link) if link else Ranks()
 
 
 @functools.cache
 def _link(started: Launcher) -> Link | None:
-    tasks, patience = f"{started.name} started {started.tasks or 'its'} tasks", _patience()
+    tasks, timeout = f"{started.name} started {started.tasks or 'its'} tasks", _timeout()
     mpi = _load_mpi(tasks)
     library = " ".join(mpi.Get_library_version().partition("\n")[0].partition(",")[0].split())
     mismatch = InputError(
@@ -35,7 +35,7 @@ def _link(started: Launcher) -> Link | None:
     )
     if started.name.startswith("Open MPI") and library.startswith("MPICH"):
         raise mismatch  # Starting MPI would end the process, with a message for experts.
-    with _at_most(START_TIMEOUTS * patience):
+    with _at_most(START_TIMEOUTS * timeout):
         if not mpi.Is_initialized():
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "suspicious MPI")  # The next lines settle that.
@@ -43,7 +43,7 @@ def _link(started: Launcher) -> Link | None:
         size = mpi.COMM_WORLD.Get_size()
         if started.tasks not in (None, size):
             raise mismatch
-        return Link(mpi, patience) if size > 1 else None
+        return Link(mpi, timeout) if size > 1 else None
 
 
 def _load_mpi(tasks: str) -> Any:
@@ -64,7 +64,7 @@ def _load_mpi(tasks: str) -> Any:
     )
 
 
-def _patience() -> float:
+def _timeout() -> float:
     text = os.environ.get(TIMEOUT_VARIABLE) or "60s"
     with contextlib.suppress(ValueError):
         if 1 <= (seconds := duration(text)) <= 86400:

@@ -56,7 +56,7 @@ def _in_srun_shell() -> bool:
         return psutil.Process().terminal() is not None
 
 
-def has_company() -> bool:
+def is_distributed() -> bool:
     """Whether other tasks may have been started with this one."""
     found = launcher()
     return found is not None and found.tasks != 1

@@ -10,31 +10,31 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from distgpt.cluster.pulse import Pulse
+from distgpt.cluster.heartbeat import Heartbeat
 from distgpt.errors import RankLostError
 from distgpt.model.matrix import Floats
 
-ENVELOPE = 512  # Bytes that hold most messages whole, so that they need no second trip.
+FIRST_MESSAGE_BYTES = 512  # Most messages fit, and so need no second all-gather.
 LENGTH = struct.Struct("<Q")
-# MPI moves bytes only while it is being asked, so we ask in bursts. Between them we nap instead of
+# MPI makes progress only while it is polled, so we poll in bursts. Between them we sleep instead of
 # yielding, which on a busy machine would give away a whole time slice.
 BURST_SECONDS = 0.0001
 TRANSFER_BURST_SECONDS = 0.002
-SHORTEST_NAP, LONGEST_NAP = 0.00002, 0.001
-NAP_SHARE = 0.01  # of the wait so far. A long wait is for a slower rank, and need not keep a CPU busy.
-LAST_WORDS_SECONDS = 10.0
+MIN_SLEEP, MAX_SLEEP = 0.00002, 0.001
+SLEEP_FRACTION = 0.01  # of the wait so far. A long wait is for a slower rank, and need not keep a CPU busy.
+GRACE_SECONDS = 10.0
 
 
 class Link:
     """There is one for the life of the process, as MPI can start only once."""
 
-    def __init__(self, mpi: Any, patience: float) -> None:
-        self.mpi, self.patience = mpi, patience
+    def __init__(self, mpi: Any, timeout: float) -> None:
+        self.mpi, self.timeout = mpi, timeout
         self.world = mpi.COMM_WORLD.Dup()  # Apart from any messages of a Python caller's own.
         self.rank, self.size = self.world.Get_rank(), self.world.Get_size()
         self.hosts: list[str] = []
         self._lock = threading.Lock()  # Not every MPI lets two threads call it at once.
-        self._pulse = Pulse(mpi, mpi.COMM_WORLD.Dup(), self._lock, patience)
+        self._heartbeat = Heartbeat(mpi, mpi.COMM_WORLD.Dup(), self._lock, timeout)
         self._loss: str | None = None
         self._given_up = threading.Event()
         self._in_flight: Any = None  # MPI may write to these buffers even after we have given up.
@@ -45,12 +45,12 @@ class Link:
         return f"Rank {rank} on {self.hosts[rank]}" if self.hosts else f"Rank {rank}"
 
     def all_gather(self, message: bytes) -> list[bytes]:
-        sealed = LENGTH.pack(len(message)) + message
-        envelopes = self._all_gather(sealed, ENVELOPE)
-        ends = [LENGTH.size + LENGTH.unpack_from(envelope)[0] for envelope in envelopes]
-        if max(ends) > ENVELOPE:
-            envelopes = self._all_gather(sealed, max(ends))
-        return [envelope[LENGTH.size : end] for envelope, end in zip(envelopes, ends, strict=True)]
+        with_length = LENGTH.pack(len(message)) + message
+        padded = self._all_gather(with_length, FIRST_MESSAGE_BYTES)
+        ends = [LENGTH.size + LENGTH.unpack_from(message)[0] for message in padded]
+        if max(ends) > FIRST_MESSAGE_BYTES:
+            padded = self._all_gather(with_length, max(ends))
+        return [message[LENGTH.size : end] for message, end in zip(padded, ends, strict=True)]
 
     def _all_gather(self, message: bytes, size: int) -> list[bytes]:
         ours, everyone = message[:size].ljust(size), bytearray(size * self.size)
@@ -68,7 +68,7 @@ class Link:
         self._complete(start, TRANSFER_BURST_SECONDS)
 
     def _complete(self, start: Callable[[], list[Any]], burst: float) -> None:
-        began, deserted = time.perf_counter(), 0.0
+        began, since_exit = time.perf_counter(), 0.0
         try:
             self._check()
             with self._lock:
@@ -76,11 +76,13 @@ class Link:
             self._in_flight = start, requests
             while not self._poll(requests, burst):
                 self._check()
-                nap = min(max(SHORTEST_NAP, NAP_SHARE * (time.perf_counter() - began)), LONGEST_NAP)
-                time.sleep(nap)
-                deserted += nap * bool(self._pulse.left)  # What it sent before it left may yet arrive.
-                if deserted > min(self.patience, LAST_WORDS_SECONDS):
-                    self.give_up(f"{self.name(min(self._pulse.left))} has exited.")
+                sleep = min(max(MIN_SLEEP, SLEEP_FRACTION * (time.perf_counter() - began)), MAX_SLEEP)
+                time.sleep(sleep)
+                since_exit += sleep * bool(
+                    self._heartbeat.left
+                )  # What it sent before it left may yet arrive.
+                if since_exit > min(self.timeout, GRACE_SECONDS):
+                    self.give_up(f"{self.name(min(self._heartbeat.left))} has exited.")
         except self.mpi.Exception as error:
             self._lose_contact(error)
             self._check()
@@ -107,27 +109,27 @@ class Link:
         cause = str(error).partition("\n")[0].removesuffix(", error stack:")
         self.give_up(f"{self.name(self.rank)} has lost contact with another rank ({cause}).")
 
-    def _feel_pulse(self, seconds: float) -> None:
+    def _check_heartbeats(self, seconds: float) -> None:
         try:
-            if (silent := self._pulse.beat(seconds)) is not None:
-                self.give_up(f"{self.name(silent)} has not answered rank {self.rank} for {self.patience:g}s.")
+            if (silent := self._heartbeat.beat(seconds)) is not None:
+                self.give_up(f"{self.name(silent)} has not answered rank {self.rank} for {self.timeout:g}s.")
         except self.mpi.Exception as error:
             self._lose_contact(error)
 
     def _watch(self) -> None:
-        pause = min(1.0, self.patience / 10)
+        pause = min(1.0, self.timeout / 10)
         while not self._given_up.wait(pause):
-            if self._pulse.is_over():
+            if self._heartbeat.is_over():
                 return
-            self._feel_pulse(pause)
-        time.sleep(LAST_WORDS_SECONDS)  # for the main thread to raise, unless it is stuck
+            self._check_heartbeats(pause)
+        time.sleep(GRACE_SECONDS)  # for the main thread to raise, unless it is stuck
         self._abort()
 
     def _leave(self) -> None:
         """MPI's own ending waits for every rank without a limit, so first see that they all have come."""
-        self._pulse.leaving = True
-        while not (self._loss or self._pulse.is_over()):
-            self._feel_pulse(0)
+        self._heartbeat.leaving = True
+        while not (self._loss or self._heartbeat.is_over()):
+            self._check_heartbeats(0)
             time.sleep(0.01)
         if self._loss:
             self._abort()

@@ -1,13 +1,37 @@
-"""What the ranks do together, and how little of that there is to do for one. `group.py` has it for several.
+"""The collective operations, for a single rank. `group.py` implements them for several.
 
 Every rank must make the same calls in the same order. Rank 0, the leader, prints, logs and saves.
 """
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from distgpt.cluster.place import ALONE
 from distgpt.model.matrix import Floats
+from distgpt.optim.adam import CHUNK
+
+
+class Place(NamedTuple):
+    """A rank, and how many there are. Its part of the work depends on nothing else, as that orders sums."""
+
+    rank: int
+    ranks: int
+
+    def everyone(self) -> list[Place]:
+        return [Place(rank, self.ranks) for rank in range(self.ranks)]
+
+    def part(self, count: int) -> range:
+        """This rank's even share of so many things. If there are too few, the first ranks have one each."""
+        each, rest = divmod(count, self.ranks)
+        return range(*(each * rank + min(rank, rest) for rank in (self.rank, self.rank + 1)))
+
+    def owned(self, parameters: int) -> slice:
+        """The parameters that this rank updates: whole chunks."""
+        chunks = self.part(-(-parameters // CHUNK))
+        return slice(min(parameters, chunks.start * CHUNK), min(parameters, chunks.stop * CHUNK))
+
+
+ALONE = Place(0, 1)
 
 
 class Ranks:
@@ -16,28 +40,32 @@ class Ranks:
     network_seconds = 0.0  # so far, without the waits for a slower rank
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.place.rank == 0
 
     def name(self, rank: int) -> str:
         return f"Rank {rank}"
 
-    def share[T](self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         return [value]
+
+    def barrier(self) -> None:
+        """Wait for all ranks. Raises if one of them has failed."""
+        self.all_gather(None)
 
     def joined[T](self, values: list[T]) -> list[T]:
         """Every rank's values, one rank after another."""
         return values
 
     def exchange(self, vector: Floats | None, inbox: Sequence[Floats]) -> None:
-        """Overwrite inbox[r] with this rank's range of rank r's vector. Ranks beyond the inbox pass None."""
+        """All-to-all: overwrite inbox[r] with this rank's range of rank r's vector. Idle ranks pass None."""
 
     def publish(self, vector: Floats) -> None:
-        """Overwrite each other rank's range with what that rank holds there."""
+        """All-gather: overwrite each other rank's range with what that rank holds there."""
 
     def collect(self, vector: Floats) -> None:
-        """Like `publish`, but only the leader receives."""
+        """Gather: like `publish`, but only the leader receives."""
 
     def broadcast(self, vector: Floats) -> None:
         """Overwrite it with the leader's."""

@@ -1,15 +1,16 @@
 """Two ways to run the one model: in the bare interpreter, or compiled by Numba.
 
-    engines.py    the choice between them, and the functions that callers may use
-    target.py     which instructions this CPU multiplies with
-    compiled.py   loads the machine code and calls it
+    engines.py          the choice between them
+    kernels.py          the functions that they run
+    target.py           which instructions this CPU multiplies with
+    compiled.py         loads the machine code and calls it
+    probe.py            what the model computes on a fixed input, for checkpoints to record
+    gradient_check.py   `distgpt check`
 
 Only the process that compiles, once for each machine, imports the rest:
 
-    build.py      from Python to an object file
-    dialect.py    teaches Numba the model's buffers and primitives
-    matmul.py     the fast product's loop nest
-    packing.py    its rounding and reordering of factors
-    tiles.py      its innermost instructions
-    vectors.py    a little language for writing those two in LLVM
+    build.py            from Python to an object file
+    dialect.py          teaches Numba the model's buffers and primitives
+    diagnosis.py        says why compiling failed
+    matmul/             the fast matrix product
 """

@@ -6,12 +6,9 @@ This changes Numba's and LLVM's global settings, so it runs as a process of its 
     python -m distgpt.engine.build TARGET... > OBJECT
 """
 
-import importlib
-import inspect
-import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import llvmlite.binding as llvm
 import numba
@@ -19,16 +16,26 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload, register_jitable
 
-from distgpt import linux, model
-from distgpt.engine import matmul, packing, tiles, vectors
-from distgpt.engine.compiled import target_machine
+from distgpt.engine.compiled import DIAGNOSED, target_machine
+from distgpt.engine.diagnosis import diagnose, require_no_interpreter
 from distgpt.engine.dialect import OPTIONS
-from distgpt.engine.interface import KERNELS, SCRATCH_FLOATS, flattened, parameter_types
+from distgpt.engine.kernels import (
+    KERNELS,
+    SCRATCH_FLOATS,
+    Kernel,
+    dependencies,
+    flattened,
+    is_named_tuple,
+    item_format,
+    parameter_types,
+)
+from distgpt.engine.matmul import amx, blas, blocking, microkernel, packing, vectors
+from distgpt.engine.matmul.vectors import I8, I32, I64, VOID, Code
 from distgpt.engine.target import Target
-from distgpt.engine.vectors import I8, I32, I64, VOID, Code
 from distgpt.model import primitives
+from distgpt.system import linux
 
-WRITERS = packing.pack_square, tiles.multiply_tile, tiles.configure_tiles, tiles.blas_product
+WRITERS = packing.pack_square, microkernel.multiply_tile, amx.configure_tiles, blas.blas_product
 SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 ITEMS = {"f": types.float32, "q": types.int64, "H": types.uint16}
 
@@ -37,25 +44,22 @@ SHORT_ROWS = "-epilogue-vectorization-force-VF=4"
 
 
 def numba_type(kind: Any) -> Any:
-    if hasattr(kind, "_fields"):
-        return types.BaseTuple.from_types(
-            [numba_type(field) for field in kind.__annotations__.values()], kind
-        )
-    return SCALARS.get(kind) or types.CPointer(ITEMS[kind.__metadata__[0]])
+    """A buffer, and a list of named tuples, become pointers."""
+    if is_named_tuple(kind):
+        return types.BaseTuple.from_types([numba_type(field) for field in parameter_types(kind)], kind)
+    if get_origin(kind) is list:
+        return types.CPointer(numba_type(get_args(kind)[0]))
+    return SCALARS.get(kind) or types.CPointer(ITEMS[item_format(kind) or ""])
 
 
-def register_model(target: Target) -> None:
-    """Let compiled code call any function of the model, with the fast `matmul` in place of the plain one."""
-    assert matmul.SCRATCH_NEEDED <= SCRATCH_FLOATS
-    matmul.USES_BLAS = target.fp32 == "BLAS"
-    modules = [
-        importlib.import_module(f"{model.__name__}.{m.name}") for m in pkgutil.iter_modules(model.__path__)
-    ]
-    for module in [*modules, matmul]:
-        for _, function in inspect.getmembers(module, inspect.isfunction):
-            if function.__module__ == module.__name__ and module is not primitives:
-                register_jitable(**OPTIONS)(function)
-    overload(primitives.matmul, jit_options=OPTIONS, strict=False)(lambda *_: matmul.matmul)
+def register_functions(target: Target, kernels: Sequence[Kernel]) -> None:
+    """Let compiled code call all that the kernels use, with the fast `matmul` in place of the plain one."""
+    assert blocking.SCRATCH_NEEDED <= SCRATCH_FLOATS
+    blocking.USES_BLAS = target.fp32 == "BLAS"
+    for function in dependencies([*kernels, blocking.matmul])[0]:
+        if function.__module__ != primitives.__name__:  # `dialect.py` replaces those.
+            register_jitable(**OPTIONS)(function)
+    overload(primitives.matmul, jit_options=OPTIONS, strict=False)(lambda *_: blocking.matmul)
     for writer in WRITERS:
         llvm.add_symbol(writer.__name__, 1)  # Numba links what it compiles, though nothing here runs it.
 
@@ -63,7 +67,7 @@ def register_model(target: Target) -> None:
 def translate(kernel: Callable[..., Any], entries: Any, is_x86: bool) -> str:
     """A kernel's LLVM code. Adds to `entries` a way in from outside, under the kernel's name."""
     signature = tuple(numba_type(kind) for kind in parameter_types(kernel))
-    body = matmul.matmul if kernel is primitives.matmul else kernel
+    body = blocking.matmul if kernel is primitives.matmul else kernel
     compiled = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(body)
     write_entry(entries, kernel, compiled.overloads[signature].fndesc.mangled_name, is_x86)
     return str(compiled.inspect_llvm(signature))
@@ -96,7 +100,7 @@ def write_entry(module: Any, kernel: Callable[..., Any], compiled_name: str, is_
 
 
 def build(target: Target, kernels: Sequence[Callable[..., Any]] = KERNELS) -> bytes:
-    register_model(target)
+    register_functions(target, kernels)
     machine = target_machine(target)
     own = ir.Module()
     own.triple, own.data_layout = machine.triple, str(machine.target_data)
@@ -118,9 +122,14 @@ def build(target: Target, kernels: Sequence[Callable[..., Any]] = KERNELS) -> by
     tuning.loop_interleaving = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
+    require_no_interpreter([f.name for f in module.functions if f.is_declaration])
     return bytes(machine.emit_object(module))
 
 
 if __name__ == "__main__":
     linux.die_with_parent()
-    sys.stdout.buffer.write(build(Target(*sys.argv[1:])))
+    try:
+        sys.stdout.buffer.write(build(Target(*sys.argv[1:])))
+    except Exception as error:
+        sys.stdout.buffer.write(diagnose(error).encode())
+        sys.exit(DIAGNOSED)

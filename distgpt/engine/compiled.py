@@ -6,11 +6,11 @@ Workers load the finished object file with llvmlite alone, so they never pay for
 __lazy_modules__ = ["platformdirs", "scipy.linalg"]
 
 import ctypes
-import hashlib
 import os
 import struct
 import subprocess
 import sys
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,16 @@ import llvmlite.binding as llvm
 import platformdirs
 from scipy.linalg import cython_blas
 
-from distgpt import linux
-from distgpt.caching import locked, read_checksummed, write_checksummed
-from distgpt.engine.interface import flattened, parameter_types
+from distgpt.engine.kernels import KERNELS, Kernel, dependencies, flattened, parameter_types, type_signature
 from distgpt.engine.target import Target
 from distgpt.errors import DistgptError
-from distgpt.files import CACHE_VARIABLE, cache_folder, preferred_cache_folder, remove_staging
+from distgpt.system import linux
+from distgpt.system.caching import locked, read_checksummed, source_digest, write_checksummed
+from distgpt.system.files import CACHE_VARIABLE, cache_folder, preferred_cache_folder, remove_staging
 
 PACKAGE = Path(__file__).resolve().parent.parent
+DIAGNOSED = 3  # The compiling process exits so if its output is a message for the user.
+MAX_CACHED_ARGUMENTS = 128
 
 
 def target_machine(target: Target) -> Any:
@@ -47,18 +49,22 @@ def target_machine(target: Target) -> Any:
 
 
 def code_name(target: Target) -> str:
-    """Changes with the CPU, the compiler, and any edit to the model or the engine."""
-    digest = hashlib.sha256(repr((target, sys.platform, llvmlite.__version__)).encode())
-    for source in sorted([*PACKAGE.glob("model/*.py"), *PACKAGE.glob("engine/*.py")]):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:24]
+    """Changes with the CPU, the compiler, and any edit to the kernels or to what they use."""
+    compiler = [PACKAGE / "engine" / f"{name}.py" for name in ("build", "compiled", "dialect", "kernels")]
+    fast_matmul = sorted(PACKAGE.glob("engine/matmul/*.py"))
+    functions, constants = dependencies(KERNELS)
+    sources = sorted({Path(function.__code__.co_filename) for function in functions})
+    signatures = [[type_signature(kind) for kind in parameter_types(kernel)] for kernel in KERNELS]
+    return source_digest(
+        [*compiler, *fast_matmul, *sources], target, sys.platform, llvmlite.__version__, constants, signatures
+    )[:24]
 
 
 def code_folder() -> Path:
     return cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
 
 
-def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
+def machine_code(target: Target, log: Callable[[str], None]) -> bytes:
     """The object file for a CPU: from the cache, or compiled now, once for all who are waiting for it."""
     name = f"{code_name(target)}.o"
     preferred = preferred_cache_folder("compiled", platformdirs.user_cache_path("distgpt"))
@@ -67,9 +73,9 @@ def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
     folder = code_folder()
     if code := read_checksummed(folder / name):
         return code
-    tell("Compiling the model for this CPU. This happens only once.")
+    log("Compiling the model for this CPU. This happens only once.")
     if folder != preferred:
-        tell(f"Cannot write in {preferred}, so the compiled code goes to {folder}.")
+        log(f"Cannot write in {preferred}, so the compiled code goes to {folder}.")
     try:
         with locked(folder):
             remove_staging(folder)
@@ -77,7 +83,7 @@ def machine_code(target: Target, tell: Callable[[str], None]) -> bytes:
                 code = _compile(target)
                 write_checksummed(folder / name, code)
     except OSError as error:
-        tell(f"Cannot keep the compiled code in {folder} ({error.strerror}). {CACHE_VARIABLE} moves it.")
+        log(f"Cannot keep the compiled code in {folder} ({error.strerror}). {CACHE_VARIABLE} moves it.")
     return code or _compile(target)
 
 
@@ -87,6 +93,8 @@ def _compile(target: Target) -> bytes:
     environment["PYTHONPATH"] = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
     command = [sys.executable, "-P", "-m", "distgpt.engine.build", *target]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode == DIAGNOSED:
+        raise DistgptError(done.stdout.decode(errors="replace"))
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
         raise DistgptError(f"Compiling failed: {cause[-1]}\n--engine python needs no compiler.")
@@ -122,38 +130,56 @@ class Library:
         self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._loader.finalize_object()
+        self._entries: dict[Kernel, tuple[Any, struct.Struct]] = {}
 
-    def function(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def function(self, kernel: Kernel) -> Kernel:
         """The compiled twin of a kernel: the same arguments, and the same result."""
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
-        entry = prototype(self._loader.get_function_address(f"distgpt_{kernel.__name__}"))
-        slots = struct.Struct("".join("d" if k is float else "q" for k in flattened(parameter_types(kernel))))
+        entry, slots = self._entry(kernel)
         returns = kernel.__annotations__["return"]
         result_type = ctypes.c_double if returns is float else ctypes.c_int64
-
-        # Most arguments are the same objects call after call, so remember the numbers of each.
-        latest: list[tuple[Any, list[float]]] = [(None, [])] * len(parameter_types(kernel))
+        # Most named tuples come again and again. So for each parameter, remember their numbers by their id.
+        caches: list[dict[int, tuple[Any, list[float], list[Any]]]] = [
+            {} for _ in range(kernel.__code__.co_argcount)
+        ]
 
         def call(*arguments: Any) -> Any:
-            numbers, result = [], result_type()
-            for place, argument in enumerate(arguments):
-                if (known := latest[place])[0] is not argument:
-                    known = latest[place] = argument, _numbers((argument,), [])
-                numbers += known[1]
+            numbers, result = list[float](), result_type()
+            for argument, cache in zip(arguments, caches, strict=True):
+                if isinstance(argument, tuple):
+                    if (known := cache.get(id(argument))) is None:
+                        if len(cache) >= MAX_CACHED_ARGUMENTS:
+                            cache.clear()
+                        tables: list[Any] = []
+                        known = cache[id(argument)] = argument, _numbers(argument, [], tables), tables
+                    numbers += known[1]
+                else:
+                    numbers.append(address_of(argument) if type(argument) is memoryview else argument)
             if entry(ctypes.byref(result), slots.pack(*numbers)):
                 raise RuntimeError(f"The compiled {kernel.__name__} raised an exception.")
             return result.value if returns else None
 
-        call.library = self  # type: ignore[attr-defined]  # The code lives as long as its loader.
         return call
 
+    def _entry(self, kernel: Kernel) -> tuple[Any, struct.Struct]:
+        if kernel not in self._entries:
+            prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
+            entry: Any = prototype(self._loader.get_function_address(f"distgpt_{kernel.__name__}"))
+            entry.loader = self._loader  # The machine code lives as long as its loader.
+            formats = ("d" if kind is float else "q" for kind in flattened(parameter_types(kernel)))
+            self._entries[kernel] = entry, struct.Struct("".join(formats))
+        return self._entries[kernel]
 
-def _numbers(values: tuple[Any, ...], out: list[float]) -> list[float]:
+
+def _numbers(values: Any, out: list[float], tables: list[Any]) -> list[float]:
+    """Flatten named tuples into `out`. A list becomes the address of a table, which is added to `tables`."""
     for value in values:
         if type(value) is memoryview:
             out.append(address_of(value))
         elif isinstance(value, tuple):
-            _numbers(value, out)
+            _numbers(value, out, tables)
+        elif isinstance(value, list):
+            tables.append(array("q", map(int, _numbers(value, [], tables))))
+            out.append(tables[-1].buffer_info()[0])
         else:
             out.append(value)
     return out

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 
-from distgpt.engine.vectors import FLOAT, I32, I64, integer_parameters
+from distgpt.engine.matmul.vectors import FLOAT, I32, I64, integer_parameters
 from distgpt.model import primitives
 
 # Sums may be reordered, to fill vectors. NaN and infinity keep their meaning: the trainer looks for them.

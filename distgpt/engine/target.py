@@ -1,4 +1,4 @@
-"""Which instructions multiply matrices on a CPU. This follows from its features, never from a timing."""
+"""Which instructions multiply matrices on a CPU. That depends on its features, and never on a timing."""
 
 __lazy_modules__ = ["llvmlite.binding"]
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from distgpt import linux
+from distgpt.system import linux
 
 BITS = {"fp32": 32, "bf16": 16, "int8": 8}
 

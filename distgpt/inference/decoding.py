@@ -3,46 +3,46 @@
 import math
 from collections.abc import Iterator
 
+from distgpt.data.vocabulary import Vocabulary
 from distgpt.engine.engines import Engine, allocate, empty_batch
-from distgpt.inference.scoring import scoring_plan
-from distgpt.model.cache import Cache, cache_size
-from distgpt.model.choice import Choice, choose
+from distgpt.inference.scoring import scoring_capacity
 from distgpt.model.gpt import Model, forward
+from distgpt.model.kv_cache import KVCache, kv_cache_size
 from distgpt.model.matrix import row
-from distgpt.model.noise import mix, uniform
 from distgpt.model.parameters import Shape
-from distgpt.model.workspace import common_of
-from distgpt.text.vocabulary import Vocabulary
+from distgpt.model.rng import fold_in, uniform
+from distgpt.model.sampling import SamplingRule, sample_token
 
-MOST_TOGETHER = 32
-MOST_CACHE_FLOATS = 64 << 20
+MAX_TOGETHER = 32
+MAX_CACHE_FLOATS = 64 << 20
 
 
 def group_size(shape: Shape) -> int:
-    """How many samples are written in step, sharing each pass over the weights."""
-    return max(1, min(MOST_TOGETHER, MOST_CACHE_FLOATS // cache_size(shape, 1)))
+    """How many samples are generated as one batch, sharing each pass over the weights."""
+    return max(1, min(MAX_TOGETHER, MAX_CACHE_FLOATS // kv_cache_size(shape, 1)))
 
 
 class Decoder:
     def __init__(self, engine: Engine, model: Model, vocabulary: Vocabulary, sequences: int) -> None:
-        self.engine, self.model, self.vocabulary = engine, model, vocabulary
-        self.work = engine.workspace(model.shape, scoring_plan(model.shape))
-        self.batch = empty_batch(self.work.plan.rows)
-        self.cache = Cache(allocate(cache_size(model.shape, sequences)), sequences)
-        self.logits = common_of(self.work, model.shape, self.work.plan.rows).logits
+        self.engine, self.model, self.vocabulary = engine.caching(), model, vocabulary
+        self.capacity = scoring_capacity(model.shape)
+        self.workspace_for = engine.workspaces(model.shape, self.capacity)
+        self.batch = empty_batch(self.capacity.rows)
+        self.cache = KVCache(allocate(kv_cache_size(model.shape, sequences)), sequences)
+        self.logits = self.workspace_for(self.capacity.rows).activations.logits
 
     def generate(
-        self, start: list[int], keys: list[int], length: int, choice: Choice
+        self, start: list[int], keys: list[int], length: int, rule: SamplingRule
     ) -> Iterator[tuple[int, int]]:
         """Continue `start` once for each random key. Yields (sequence, token) until <EOS> or `length`."""
-        context, draw = self.model.shape.context, self.engine[choose]
+        context, draw = self.model.shape.context, self.engine[sample_token]
         windows = {sequence: list(start[-context:]) for sequence in range(len(keys))}
         cached, fresh = 0, len(windows[0])
         for place in range(length):
             for sequence, last_row in self.read(windows, cached, fresh):
                 logits = row(self.logits, last_row)
                 logits[self.vocabulary.bos] = -math.inf  # It is never a target, so its logit means nothing.
-                token = draw(logits, self.logits.cols, choice, uniform(mix(keys[sequence], place)))
+                token = draw(logits, self.logits.cols, rule, uniform(fold_in(keys[sequence], place)))
                 if token == self.vocabulary.eos:
                     del windows[sequence]
                 else:
@@ -58,7 +58,7 @@ class Decoder:
 
     def read(self, windows: dict[int, list[int]], cached: int, fresh: int) -> Iterator[tuple[int, int]]:
         """Run the model on each window's `fresh` tokens. Yields each sequence with its last row."""
-        batch, sequences, together = self.batch, list(windows), self.work.plan.rows // fresh
+        batch, sequences, together = self.batch, list(windows), self.capacity.rows // fresh
         for first in range(0, len(sequences), together):
             some, rows = sequences[first : first + together], 0
             for sequence in some:
@@ -66,5 +66,5 @@ class Decoder:
                     batch.tokens[rows] = windows[sequence][position]
                     batch.positions[rows], batch.sequences[rows] = position, sequence
                     rows += 1
-            self.engine[forward](self.model, batch._replace(rows=rows), self.work, self.cache)
+            self.engine[forward](self.model, batch._replace(rows=rows), self.workspace_for(rows), self.cache)
             yield from zip(some, range(fresh - 1, rows, fresh), strict=True)

@@ -1,143 +1,108 @@
-"""Causal attention for one head and one sequence: the only place where tokens see each other.
+"""Causal self-attention for one head: the only place where tokens see each other.
 
-    probabilities = softmax(queries keys^T / sqrt(head size)), over the keys that a query may see
-    out = probabilities values
+    scores = Q K^T
+    probabilities = softmax(causal_mask(scores) / sqrt(head size))
+    out = probabilities V
 
-Queries go in bands. A band needs no key beyond its last query, which skips most of the masked half.
+There may be fewer queries than keys. The queries then belong to the last tokens.
 """
 
 import math
 from typing import NamedTuple
 
-from distgpt.model.layers import softmax
-from distgpt.model.matrix import Floats, Integers, Matrix, matrix, row, some_cols, some_rows, transposed
+from distgpt.model.layers import softmax_row
+from distgpt.model.matrix import Matrix, row, transposed
 from distgpt.model.primitives import Arithmetic, matmul, real
-
-THETA = 10_000
 
 
 class Head(NamedTuple):
-    """When decoding there are more keys than queries: the queries are then the sequence's last tokens."""
-
     queries: Matrix
     keys: Matrix
     values: Matrix
 
 
-class Maps(NamedTuple):
-    """Room for a head's probabilities: for all its bands if they are `kept`, or else for one at a time."""
+def attention(out: Matrix, probabilities: Matrix, head: Head, arithmetic: Arithmetic) -> None:
+    """Overwrite `out`, and `probabilities`, which has a row for each query and a column for each key."""
+    attention_probabilities(probabilities, head, arithmetic)
+    weighted_sum(out, probabilities, head.values, arithmetic)
 
-    data: Floats
-    kept: bool
+
+def attention_probabilities(out: Matrix, head: Head, arithmetic: Arithmetic) -> Matrix:
+    scores = attention_scores(out, head, arithmetic)
+    masked_scores = causal_mask(scores)
+    return softmax(masked_scores, real(1 / math.sqrt(head.keys.cols)))
 
 
-def head_of(qkv: Matrix, heads: int, head: int) -> Head:
-    width = qkv.cols // 3
-    size = width // heads
-    return Head(
-        some_cols(qkv, head * size, size),
-        some_cols(qkv, width + head * size, size),
-        some_cols(qkv, 2 * width + head * size, size),
+def attention_backward(
+    d_head: Head, d_probabilities: Matrix, d_out: Matrix, probabilities: Matrix, head: Head,
+    accumulate: bool, arithmetic: Arithmetic,
+) -> None:  # fmt: skip
+    """Overwrite the queries' gradient. Add to the keys' and values' if `accumulate`, else overwrite."""
+    weighted_sum_backward(
+        d_probabilities, d_head.values, d_out, probabilities, head.values, accumulate, arithmetic
     )
+    d_masked_scores = softmax_backward(d_probabilities, probabilities, real(1 / math.sqrt(head.keys.cols)))
+    d_scores = causal_mask_backward(d_masked_scores)
+    attention_scores_backward(d_head, d_scores, head, accumulate, arithmetic)
 
 
-def visible_keys(head: Head, query: int) -> int:
-    """The causal mask: a token sees those before it, and itself."""
-    return head.keys.rows - head.queries.rows + query + 1
+def attention_scores(out: Matrix, head: Head, arithmetic: Arithmetic) -> Matrix:
+    """out = Q K^T"""
+    matmul(out, head.queries, transposed(head.keys), False, arithmetic)
+    return out
 
 
-def band_size(keys: int) -> int:
-    """Narrow bands skip more of the masked half; wide ones make larger, faster products."""
-    return 32 if keys <= 128 else 64 if keys <= 512 else 128
-
-
-def band_of(maps: Maps, head: Head, first: int) -> Matrix:
-    """Where the band that begins with query `first` has its probabilities."""
-    queries = min(band_size(head.keys.rows), head.queries.rows - first)
-    data = maps.data[first * head.keys.rows if maps.kept else 0 :]
-    return matrix(data, queries, visible_keys(head, first + queries - 1))
-
-
-def weigh(band: Matrix, head: Head, first: int, arithmetic: Arithmetic) -> None:
-    """Overwrite a band with its probabilities."""
-    queries, keys = some_rows(head.queries, first, band.rows), some_rows(head.keys, 0, band.cols)
-    matmul(band, queries, transposed(keys), False, arithmetic)
-    for i in range(band.rows):
-        scores, visible = row(band, i), visible_keys(head, first + i)
-        for j in range(band.cols - band.rows, band.cols):  # Keys before the band are visible to all of it.
-            scores[j] += real(0) if j < visible else real(-math.inf)
-    for i in range(band.rows):
-        softmax(row(band, i), band.cols, real(1 / math.sqrt(keys.cols)))
-
-
-def attend(out: Matrix, maps: Maps, head: Head, arithmetic: Arithmetic) -> None:
-    """Overwrite each row of `out` with the average of the values, weighted by that query's probabilities."""
-    for first in range(0, out.rows, band_size(head.keys.rows)):
-        band = band_of(maps, head, first)
-        weigh(band, head, first, arithmetic)
-        matmul(
-            some_rows(out, first, band.rows), band, some_rows(head.values, 0, band.cols), False, arithmetic
-        )
-
-
-def attend_backward(
-    d: Head, d_out: Matrix, maps: Maps, head: Head, spare: Floats, arithmetic: Arithmetic
+def attention_scores_backward(
+    d_head: Head, d_scores: Matrix, head: Head, accumulate: bool, arithmetic: Arithmetic
 ) -> None:
-    """Overwrite the gradients of the queries, keys and values. `spare` has room for one band."""
-    size = band_size(head.keys.rows)
-    last = (d_out.rows - 1) // size * size
-    for first in range(last, -1, -size):
-        band = band_of(maps, head, first)
-        if not maps.kept:
-            weigh(band, head, first, arithmetic)
-        accumulate = first < last  # The last band sees every key, so it goes first and overwrites.
-        d_rows, d_band = some_rows(d_out, first, band.rows), matrix(spare, band.rows, band.cols)
-        queries, keys = some_rows(head.queries, first, band.rows), some_rows(head.keys, 0, band.cols)
-
-        matmul(some_rows(d.values, 0, band.cols), transposed(band), d_rows, accumulate, arithmetic)
-        matmul(d_band, d_rows, transposed(some_rows(head.values, 0, band.cols)), False, arithmetic)
-        softmax_backward(d_band, band, real(1 / math.sqrt(keys.cols)))
-        matmul(some_rows(d.queries, first, band.rows), d_band, keys, False, arithmetic)
-        matmul(some_rows(d.keys, 0, band.cols), transposed(d_band), queries, accumulate, arithmetic)
+    """d_Q = d_scores K, and d_K = d_scores^T Q"""
+    matmul(d_head.queries, d_scores, head.keys, False, arithmetic)
+    matmul(d_head.keys, transposed(d_scores), head.queries, accumulate, arithmetic)
 
 
-def softmax_backward(d: Matrix, p: Matrix, scale: float) -> None:
-    """In place, from d_p to the scores' gradient: scale * p * (d_p - sum(p * d_p)). Masked p are zero."""
+def causal_mask(scores: Matrix) -> Matrix:
+    """In place: a query sees the keys up to its own token. The later ones score minus infinity."""
+    first = scores.cols - scores.rows  # the first query's own key
+    for i in range(scores.rows):
+        values = row(scores, i)
+        for j in range(first, scores.cols):
+            values[j] += real(0) if j <= first + i else real(-math.inf)
+    return scores
+
+
+def causal_mask_backward(d_masked_scores: Matrix) -> Matrix:
+    """A masked score has no gradient. Its probability is zero, so `softmax_backward` has already put zero."""
+    return d_masked_scores
+
+
+def softmax(scores: Matrix, scale: float) -> Matrix:
+    """In place, for each row: exp(scale * scores) / their sum."""
+    for i in range(scores.rows):
+        softmax_row(row(scores, i), scores.cols, scale)
+    return scores
+
+
+def softmax_backward(d_p: Matrix, p: Matrix, scale: float) -> Matrix:
+    """In place, from d_p to the scores' gradient: scale * p * (d_p - sum(p * d_p))."""
     for i in range(p.rows):
-        gradient, probabilities = row(d, i), row(p, i)
+        gradient, probabilities = row(d_p, i), row(p, i)
         mean = real(0)
         for j in range(p.cols):
             mean += probabilities[j] * gradient[j]
         for j in range(p.cols):
             gradient[j] = scale * probabilities[j] * (gradient[j] - mean)
+    return d_p
 
 
-def turn_of(pair: int, pairs: int) -> float:
-    """The angle by which one position turns a pair of a head's dimensions."""
-    return math.pow(THETA, -pair / pairs)
+def weighted_sum(out: Matrix, p: Matrix, values: Matrix, arithmetic: Arithmetic) -> None:
+    """out = p V"""
+    matmul(out, p, values, False, arithmetic)
 
 
-def tabulate_turns(out: Matrix) -> None:
-    """Row p holds the cosines, then the sines, of the angles by which position p turns each pair."""
-    half = out.cols // 2
-    for position in range(out.rows):
-        turns = row(out, position)
-        for j in range(half):
-            angle = position * turn_of(j, half)
-            turns[j], turns[half + j] = math.cos(angle), math.sin(angle)
-
-
-def rotate(qkv: Matrix, turns: Matrix, positions: Integers, direction: float) -> None:
-    """Rotary positions, in place: turn dimensions (j, j + half) of every query and key as a plane.
-
-    A query times a key then depends on their distance alone. Direction -1 is the backward pass.
-    """
-    half = turns.cols // 2
-    for i in range(qkv.rows):
-        turn = row(turns, positions[i])
-        for head in range(2 * qkv.cols // 3 // turns.cols):
-            values = row(qkv, i)[head * turns.cols :]
-            for j in range(half):
-                x, y, cos, sin = values[j], values[half + j], turn[j], turn[half + j] * direction
-                values[j] = x * cos - y * sin
-                values[half + j] = y * cos + x * sin
+def weighted_sum_backward(
+    d_p: Matrix, d_values: Matrix, d_out: Matrix, p: Matrix, values: Matrix, accumulate: bool,
+    arithmetic: Arithmetic,
+) -> None:  # fmt: skip
+    """d_V = p^T d_out, and d_p = d_out V^T"""
+    matmul(d_values, transposed(p), d_out, accumulate, arithmetic)
+    matmul(d_p, d_out, transposed(values), False, arithmetic)

@@ -1,189 +1,142 @@
 """The GPT: its forward pass from tokens to logits, and its backward pass from the loss to the weights.
 
-    stream = embedding(tokens)
-    for each block:
-        stream += attention(rmsnorm(stream) qkv) attention_out
-        stream += relu(rmsnorm(stream) mlp_in) mlp_out
-    logits = stream head
-
-`classic` adds a table of positions and normalises the embedding. `rope` rotates queries and keys,
-squares the ReLU and normalises before the head.
+stream = embedding(tokens)
+for each block:
+    stream += attention(rmsnorm(stream) @ qkv) @ attention_out
+    stream += relu(rmsnorm(stream) @ mlp_in) @ mlp_out
+logits = rmsnorm(stream) @ head
 """
 
 from typing import NamedTuple
 
-from distgpt.model.attention import attend, attend_backward, head_of, rotate
-from distgpt.model.batch import Batch, sequence_length
-from distgpt.model.cache import Cache, remember
-from distgpt.model.layers import (
-    clear,
-    copy,
-    cross_entropy,
-    dropout,
-    embed,
-    embed_backward,
-    linear_backward,
-    relu,
-    relu_backward,
-    rmsnorm,
-    rmsnorm_backward,
-)
-from distgpt.model.matrix import Floats, Matrix, some_cols, some_rows
-from distgpt.model.parameters import Shape, block_of, ends_of
-from distgpt.model.primitives import matmul, real
-from distgpt.model.workspace import Workspace, common_of, maps_of, saved_of, spare_band
+from distgpt.model import layers
+from distgpt.model.activations import Batch, Workspace
+from distgpt.model.kv_cache import KVCache
+from distgpt.model.matrix import Matrix
+from distgpt.model.multi_head import multi_head_attention, multi_head_attention_backward
+from distgpt.model.parameters import Shape, Weights
 
 
 class Model(NamedTuple):
     shape: Shape
-    weights: Floats
+    weights: Weights
     dropout: float
 
 
-class Gradient(NamedTuple):
-    """Where backward puts the weights' gradient, and whether it adds to what is there."""
+def forward(model: Model, batch: Batch, work: Workspace, cache: KVCache) -> None:
+    """Overwrite the workspace's `logits` with those of each row's next token."""
+    shape, weights, a = model.shape, model.weights, work.activations
 
-    flat: Floats
-    accumulate: bool
-
-
-def score(model: Model, batch: Batch, work: Workspace) -> float:
-    """The batch's loss, summed over its rows."""
-    forward(model, batch, work, Cache(work.memory, 0))
-    return cross_entropy(common_of(work, model.shape, batch.rows).logits, batch.targets)
-
-
-def forward(model: Model, batch: Batch, work: Workspace, cache: Cache) -> None:
-    """Leave the logits of each row's next token in the workspace."""
-    shape = model.shape
-    ends, common = ends_of(model.weights, shape), common_of(work, shape, batch.rows)
-    stream = common.stream
-
-    clear(stream)
-    embed(stream, ends.tokens, batch.tokens)
-    if not shape.rotary:
-        embed(stream, ends.positions, batch.positions)
-        rmsnorm(common.extra, stream)
-        copy(stream, common.extra.values)
+    layers.clear(a.stream)
+    layers.embed(a.stream, weights.tokens, batch.tokens)
+    if shape.architecture.learned_positions:
+        layers.embed(a.stream, weights.positions, batch.positions)
+    if shape.architecture.embedding_norm:
+        layers.rmsnorm(a.embedding_norm, a.stream)
+        layers.copy(a.stream, a.embedding_norm.values)
     if model.dropout:
-        dropout(stream, stream, model.dropout, batch.keys, 0, False)
+        layers.dropout(a.stream, a.stream, model.dropout, batch.dropout_seeds, 0, False)
 
     for layer in range(shape.layers):
-        weights, saved = block_of(model.weights, shape, layer), saved_of(work, shape, batch.rows, layer)
+        block, saved = weights.blocks[layer], work.blocks[layer]
 
-        rmsnorm(saved.attention_in, stream)
-        matmul(saved.qkv, saved.attention_in.values, weights.qkv, False, work.linear)
-        attention(saved.mixed, saved.qkv, shape, batch, work, cache, layer)
-        add_to_stream(saved.mixed, weights.attention_out, model, batch, work, 2 * layer + 1)
+        layers.rmsnorm(saved.attention_norm, a.stream)
+        layers.linear(saved.qkv, saved.attention_norm.values, block.qkv, False, work.linear)
+        multi_head_attention(saved.attention, saved.qkv, shape, batch, work, cache, layer)
+        add_branch(a.stream, saved.attention, block.attention_out, model, batch, work, 2 * layer + 1)
 
-        rmsnorm(saved.mlp_in, stream)
-        matmul(saved.hidden, saved.mlp_in.values, weights.mlp_in, False, work.linear)
-        relu(saved.hidden, shape.rotary)
-        add_to_stream(saved.hidden, weights.mlp_out, model, batch, work, 2 * layer + 2)
+        layers.rmsnorm(saved.mlp_norm, a.stream)
+        layers.linear(saved.hidden, saved.mlp_norm.values, block.mlp_in, False, work.linear)
+        layers.relu(saved.hidden, shape.architecture.squared_relu)
+        add_branch(a.stream, saved.hidden, block.mlp_out, model, batch, work, 2 * layer + 2)
 
-    if shape.rotary:
-        rmsnorm(common.extra, stream)
-    matmul(common.logits, common.extra.values if shape.rotary else stream, ends.head, False, work.precise)
+    if shape.architecture.final_norm:
+        layers.rmsnorm(a.final_norm, a.stream)
+    layers.linear(a.logits, head_input(shape, work), weights.head, False, work.precise)
 
 
-def backward(gradient: Gradient, model: Model, batch: Batch, work: Workspace) -> None:
-    """`forward`, line by line from its end. The logits have been replaced by their gradient."""
-    shape, add = model.shape, gradient.accumulate
-    ends, d_ends = ends_of(model.weights, shape), ends_of(gradient.flat, shape)
-    common = common_of(work, shape, batch.rows)
-    d_stream, d_narrow, d_hidden = common.stream, common.narrow, common.wide
-    d_qkv = some_cols(common.wide, 0, 3 * shape.width)
+def loss(model: Model, batch: Batch, work: Workspace) -> float:
+    """The cross-entropy, summed over the rows. In the workspace, `probabilities` overwrite the `logits`."""
+    forward(model, batch, work, KVCache(work.probabilities, 0))
+    return layers.cross_entropy(work.activations.logits, batch.targets)
 
-    head_in = common.extra.values if shape.rotary else common.stream
-    linear_backward(d_narrow, d_ends.head, common.logits, head_in, ends.head, add, work.precise)
-    if shape.rotary:
-        clear(d_stream)
-        rmsnorm_backward(d_stream, d_narrow, common.extra)
+
+def backward(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Workspace) -> None:
+    """`loss`, line by line from its end. Adds its gradient to `d_weights` if `add`, else overwrites."""
+    shape, weights, a = model.shape, model.weights, work.activations
+
+    d_logits = layers.cross_entropy_backward(a.probabilities, batch.targets)
+    head_in = head_input(shape, work)
+    layers.linear_backward(a.d_head_input, d_weights.head, d_logits, head_in, weights.head, add, work.precise)
+    if shape.architecture.final_norm:
+        layers.clear(a.d_stream)
+        layers.rmsnorm_backward(a.d_stream, a.d_head_input, a.final_norm)
     else:
-        copy(d_stream, d_narrow)
+        layers.copy(a.d_stream, a.d_head_input)
 
     for layer in range(shape.layers - 1, -1, -1):
-        weights, saved = block_of(model.weights, shape, layer), saved_of(work, shape, batch.rows, layer)
-        d = block_of(gradient.flat, shape, layer)
+        block, d_block, saved = weights.blocks[layer], d_weights.blocks[layer], work.blocks[layer]
 
-        d_out = add_to_stream_backward(model, batch, work, 2 * layer + 2)
-        linear_backward(d_hidden, d.mlp_out, d_out, saved.hidden, weights.mlp_out, add, work.linear)
-        relu_backward(d_hidden, saved.hidden, shape.rotary)
-        linear_backward(d_narrow, d.mlp_in, d_hidden, saved.mlp_in.values, weights.mlp_in, add, work.linear)
-        rmsnorm_backward(d_stream, d_narrow, saved.mlp_in)
-
-        d_out = add_to_stream_backward(model, batch, work, 2 * layer + 1)
-        linear_backward(
-            d_narrow, d.attention_out, d_out, saved.mixed, weights.attention_out, add, work.linear
+        add_branch_backward(
+            a.d_hidden, d_block.mlp_out, a.d_stream, saved.hidden, block.mlp_out,
+            add, model, batch, work, 2 * layer + 2,
+        )  # fmt: skip
+        d_preactivation = layers.relu_backward(a.d_hidden, saved.hidden, shape.architecture.squared_relu)
+        layers.linear_backward(
+            a.d_mlp_norm,
+            d_block.mlp_in,
+            d_preactivation,
+            saved.mlp_norm.values,
+            block.mlp_in,
+            add,
+            work.linear,
         )
-        attention_backward(d_qkv, d_narrow, saved.qkv, shape, batch, work, layer)
-        linear_backward(d_narrow, d.qkv, d_qkv, saved.attention_in.values, weights.qkv, add, work.linear)
-        rmsnorm_backward(d_stream, d_narrow, saved.attention_in)
+        layers.rmsnorm_backward(a.d_stream, a.d_mlp_norm, saved.mlp_norm)
+
+        add_branch_backward(
+            a.d_attention, d_block.attention_out, a.d_stream, saved.attention, block.attention_out,
+            add, model, batch, work, 2 * layer + 1,
+        )  # fmt: skip
+        multi_head_attention_backward(a.d_qkv, a.d_attention, saved.qkv, shape, batch, work, layer)
+        layers.linear_backward(
+            a.d_attention_norm, d_block.qkv, a.d_qkv, saved.attention_norm.values, block.qkv, add, work.linear
+        )
+        layers.rmsnorm_backward(a.d_stream, a.d_attention_norm, saved.attention_norm)
 
     if model.dropout:
-        dropout(d_stream, d_stream, model.dropout, batch.keys, 0, False)
-    if not add:
-        clear(d_ends.tokens)
-        clear(d_ends.positions)
-    if not shape.rotary:
-        clear(d_narrow)
-        rmsnorm_backward(d_narrow, d_stream, common.extra)
-        embed_backward(d_ends.positions, d_narrow, batch.positions)
-    embed_backward(d_ends.tokens, d_stream if shape.rotary else d_narrow, batch.tokens)
+        layers.dropout_backward(a.d_stream, a.d_stream, model.dropout, batch.dropout_seeds, 0)
+    d_embedding = a.d_stream
+    if shape.architecture.embedding_norm:
+        d_embedding = a.d_embedding
+        layers.clear(d_embedding)
+        layers.rmsnorm_backward(d_embedding, a.d_stream, a.embedding_norm)
+    if shape.architecture.learned_positions:
+        layers.embed_backward(d_weights.positions, d_embedding, batch.positions, add)
+    layers.embed_backward(d_weights.tokens, d_embedding, batch.tokens, add)
 
 
-def add_to_stream(x: Matrix, w: Matrix, model: Model, batch: Batch, work: Workspace, place: int) -> None:
-    """stream += dropout(x w)"""
-    common = common_of(work, model.shape, batch.rows)
+def head_input(shape: Shape, work: Workspace) -> Matrix:
+    return work.activations.final_norm.values if shape.architecture.final_norm else work.activations.stream
+
+
+def add_branch(
+    stream: Matrix, x: Matrix, w: Matrix, model: Model, batch: Batch, work: Workspace, site: int
+) -> None:
+    """The residual connection: stream += dropout(x w). Each `site` has dropout masks of its own."""
     if model.dropout:
-        matmul(common.dropped, x, w, False, work.linear)
-        dropout(common.stream, common.dropped, model.dropout, batch.keys, place, True)
+        layers.linear(work.activations.branch, x, w, False, work.linear)
+        layers.dropout(stream, work.activations.branch, model.dropout, batch.dropout_seeds, site, True)
     else:
-        matmul(common.stream, x, w, True, work.linear)
+        layers.linear(stream, x, w, True, work.linear)
 
 
-def add_to_stream_backward(model: Model, batch: Batch, work: Workspace, place: int) -> Matrix:
-    """The gradient of x w: the stream's own, through the same mask."""
-    common = common_of(work, model.shape, batch.rows)
-    if not model.dropout:
-        return common.stream
-    dropout(common.dropped, common.stream, model.dropout, batch.keys, place, False)
-    return common.dropped
-
-
-def attention(
-    mixed: Matrix, qkv: Matrix, shape: Shape, batch: Batch, work: Workspace, cache: Cache, layer: int
-) -> None:
-    """Overwrite `mixed` with every head's attention, within each sequence. Rotates `qkv` in place."""
-    size = shape.width // shape.heads
-    first = 0
-    while first < batch.rows:
-        length = sequence_length(batch, first)
-        inputs, out = some_rows(qkv, first, length), some_rows(mixed, first, length)
-        if shape.rotary:
-            rotate(inputs, work.turns, batch.positions[first:], real(1))
-        for h in range(shape.heads):
-            head = head_of(inputs, shape.heads, h)
-            if cache.sequences:
-                head = remember(cache, shape, head, batch.sequences[first], layer, h, batch.positions[first])
-            attend(some_cols(out, h * size, size), maps_of(work, shape, layer, h, first), head, work.precise)
-        first += length
-
-
-def attention_backward(
-    d_qkv: Matrix, d_mixed: Matrix, qkv: Matrix, shape: Shape, batch: Batch, work: Workspace, layer: int
-) -> None:
-    """Overwrite `d_qkv`."""
-    size = shape.width // shape.heads
-    first = 0
-    while first < batch.rows:
-        length = sequence_length(batch, first)
-        inputs, d_inputs = some_rows(qkv, first, length), some_rows(d_qkv, first, length)
-        for h in range(shape.heads):
-            head, d_head = head_of(inputs, shape.heads, h), head_of(d_inputs, shape.heads, h)
-            d_out = some_cols(some_rows(d_mixed, first, length), h * size, size)
-            maps = maps_of(work, shape, layer, h, first)
-            attend_backward(d_head, d_out, maps, head, spare_band(work, shape), work.precise)
-        if shape.rotary:
-            rotate(d_inputs, work.turns, batch.positions[first:], real(-1))
-        first += length
+def add_branch_backward(
+    d_x: Matrix, d_w: Matrix, d_stream: Matrix, x: Matrix, w: Matrix,
+    add: bool, model: Model, batch: Batch, work: Workspace, site: int,
+) -> None:  # fmt: skip
+    """Overwrite `d_x`. A sum passes its gradient on to both terms, so `d_stream` stays as it is."""
+    d_branch = d_stream
+    if model.dropout:
+        d_branch = work.activations.d_branch
+        layers.dropout_backward(d_branch, d_stream, model.dropout, batch.dropout_seeds, site)
+    layers.linear_backward(d_x, d_w, d_branch, x, w, add, work.linear)

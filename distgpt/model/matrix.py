@@ -9,13 +9,13 @@ Tokens = Annotated[memoryview[int], "H"]
 
 
 class Matrix(NamedTuple):
-    """The element in row i and column j is data[i * row_step + j * col_step]."""
+    """The element in row i and column j is data[i * row_stride + j * col_stride]."""
 
     data: Floats
     rows: int
     cols: int
-    row_step: int
-    col_step: int
+    row_stride: int
+    col_stride: int
 
 
 def matrix(data: Floats, rows: int, cols: int) -> Matrix:
@@ -23,25 +23,21 @@ def matrix(data: Floats, rows: int, cols: int) -> Matrix:
     return Matrix(data, rows, cols, cols, 1)
 
 
-def following(m: Matrix, rows: int, cols: int) -> Matrix:
-    """The matrix that lies right after `m` in the same buffer."""
-    return matrix(m.data[m.rows * m.row_step :], rows, cols)
-
-
 def transposed(m: Matrix) -> Matrix:
-    return Matrix(m.data, m.cols, m.rows, m.col_step, m.row_step)
+    return Matrix(m.data, m.cols, m.rows, m.col_stride, m.row_stride)
 
 
-def some_rows(m: Matrix, first: int, count: int) -> Matrix:
+def slice_rows(m: Matrix, first: int, count: int) -> Matrix:
     """Up to `count` rows, from `first` on."""
-    return Matrix(m.data[first * m.row_step :], min(count, m.rows - first), m.cols, m.row_step, m.col_step)
+    rows = min(count, m.rows - first)
+    return Matrix(m.data[first * m.row_stride :], rows, m.cols, m.row_stride, m.col_stride)
 
 
-def some_cols(m: Matrix, first: int, count: int) -> Matrix:
+def slice_cols(m: Matrix, first: int, count: int) -> Matrix:
     """Up to `count` columns, from `first` on."""
-    return transposed(some_rows(transposed(m), first, count))
+    return transposed(slice_rows(transposed(m), first, count))
 
 
 def row(m: Matrix, i: int) -> Floats:
     """Row `i` of a matrix that is not transposed."""
-    return m.data[i * m.row_step : i * m.row_step + m.cols]
+    return m.data[i * m.row_stride : i * m.row_stride + m.cols]

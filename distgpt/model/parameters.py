@@ -1,123 +1,134 @@
-"""The model's shape, and where each weight matrix lies in the one flat buffer of parameters.
+"""The model's shape and its parameters. Each is declared once, as a field of `Weights` or `Block`.
 
-Gradients and Adam's averages have the same layout, so the optimizer sees only a vector.
-A weight matrix has a row for each input and a column for each output: y = x W.
+All lie in one flat buffer, in the order of the declarations. Gradients and Adam's moments have the same
+layout, so the optimizer sees only a vector. A matrix has a row for each input: y = x W.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Annotated, Any, NamedTuple
 
-from distgpt.model.attention import turn_of
-from distgpt.model.matrix import Floats, Matrix, following, matrix, row
-from distgpt.model.noise import FOR_WEIGHTS, mix, normal, uniform
+from distgpt.model.matrix import Floats, Matrix, matrix
+
+
+class Architecture(NamedTuple):
+    learned_positions: bool  # a table of position embeddings, which also fixes the context
+    rope: bool  # rotary position embeddings
+    embedding_norm: bool  # RMSNorm before the first block
+    final_norm: bool  # RMSNorm before the head
+    squared_relu: bool
+    previous_token_init: bool  # Every head starts out attending to the token before. That needs RoPE.
+
+
+ARCHITECTURES = {
+    "rope": Architecture(
+        learned_positions=False,
+        rope=True,
+        embedding_norm=False,
+        final_norm=True,
+        squared_relu=True,
+        previous_token_init=True,
+    ),
+    "classic": Architecture(
+        learned_positions=True,
+        rope=False,
+        embedding_norm=True,
+        final_norm=False,
+        squared_relu=False,
+        previous_token_init=False,
+    ),
+}
 
 
 class Shape(NamedTuple):
-    rotary: bool  # True for the `rope` architecture, False for `classic`
+    architecture: Architecture
     layers: int
     heads: int
-    width: int
+    width: int  # of the residual stream
     context: int
     vocabulary: int
 
 
-class Ends(NamedTuple):
-    """The weights before the first block and after the last."""
+class Parameter(NamedTuple):
+    """Its initial values are `constant`, or normal with `std`, or else uniform within 1 / sqrt(rows)."""
 
-    tokens: Matrix
-    positions: Matrix  # has no rows where positions are rotary
-    head: Matrix
+    size: Callable[[Shape], tuple[int, int]]
+    constant: float | None = None
+    std: Callable[[Shape], float] | None = None
+    is_embedding: bool = False  # These come first. They have their own learning rate, and no weight decay.
+
+
+def embedding_table(rows: Callable[[Shape], int]) -> Parameter:
+    return Parameter(lambda s: (rows(s), s.width), std=lambda s: 0.1, is_embedding=True)
 
 
 class Block(NamedTuple):
-    qkv: Matrix
-    attention_out: Matrix
-    mlp_in: Matrix
-    mlp_out: Matrix
+    """The two matrices that write to the residual stream start at zero, so a new block does nothing."""
+
+    qkv: Annotated[Matrix, Parameter(lambda s: (s.width, 3 * s.width))]
+    attention_out: Annotated[Matrix, Parameter(lambda s: (s.width, s.width), constant=0)]
+    mlp_in: Annotated[Matrix, Parameter(lambda s: (s.width, 4 * s.width))]
+    mlp_out: Annotated[Matrix, Parameter(lambda s: (4 * s.width, s.width), constant=0)]
 
 
-def embedding_count(shape: Shape) -> int:
-    """How many parameters, at the start of the buffer, are looked up instead of multiplied."""
-    return (shape.vocabulary + (0 if shape.rotary else shape.context)) * shape.width
+class Weights(NamedTuple):
+    """Views of the `flat` buffer: of the weights, or of their gradient."""
+
+    tokens: Annotated[Matrix, embedding_table(lambda s: s.vocabulary)]
+    positions: Annotated[Matrix, embedding_table(lambda s: s.context * s.architecture.learned_positions)]
+    head: Annotated[
+        Matrix, Parameter(lambda s: (s.width, s.vocabulary), std=lambda s: 0.4 / math.sqrt(s.width))
+    ]
+    blocks: list[Block]
+    flat: Floats
 
 
-def block_start(shape: Shape, layer: int) -> int:
-    return embedding_count(shape) + shape.width * shape.vocabulary + layer * 12 * shape.width * shape.width
+@cache
+def declared(owner: Any) -> dict[str, Any]:
+    """The fields of a named tuple that have a declaration in their annotation, each with it."""
+    found = {name: getattr(kind, "__metadata__", [""])[0] for name, kind in owner.__annotations__.items()}
+    return {name: declaration for name, declaration in found.items() if not isinstance(declaration, str)}
+
+
+def each_parameter(shape: Shape) -> Iterator[tuple[str, Parameter]]:
+    """In the buffer's order, each with its name in a checkpoint."""
+    yield from declared(Weights).items()
+    for layer in range(shape.layers):
+        yield from ((f"blocks.{layer}.{name}", parameter) for name, parameter in declared(Block).items())
 
 
 def parameter_count(shape: Shape) -> int:
-    return block_start(shape, shape.layers)
+    return _count(Weights, shape) + shape.layers * block_parameter_count(shape)
 
 
-def ends_of(flat: Floats, shape: Shape) -> Ends:
-    tokens = matrix(flat, shape.vocabulary, shape.width)
-    positions = following(tokens, 0 if shape.rotary else shape.context, shape.width)
-    return Ends(tokens, positions, following(positions, shape.width, shape.vocabulary))
+def block_parameter_count(shape: Shape) -> int:
+    return _count(Block, shape)
 
 
-def block_of(flat: Floats, shape: Shape, layer: int) -> Block:
-    width = shape.width
-    qkv = matrix(flat[block_start(shape, layer) :], width, 3 * width)
-    attention_out = following(qkv, width, width)
-    mlp_in = following(attention_out, width, 4 * width)
-    return Block(qkv, attention_out, mlp_in, following(mlp_in, 4 * width, width))
+def embedding_count(shape: Shape) -> int:
+    return sum(math.prod(p.size(shape)) for p in declared(Weights).values() if p.is_embedding)
+
+
+def _count(owner: Any, shape: Shape) -> int:
+    return sum(math.prod(parameter.size(shape)) for parameter in declared(owner).values())
+
+
+def each_matrix(flat: Floats, shape: Shape) -> Iterator[tuple[str, Parameter, Matrix]]:
+    start = 0
+    for name, parameter in each_parameter(shape):
+        rows, cols = parameter.size(shape)
+        yield name, parameter, matrix(flat[start : start + rows * cols], rows, cols)
+        start += rows * cols
 
 
 def named_matrices(flat: Floats, shape: Shape) -> dict[str, Matrix]:
-    """Every weight matrix by its name in a checkpoint, in the buffer's order."""
-    named = {name: m for name, m in ends_of(flat, shape)._asdict().items() if m.rows}
-    for layer in range(shape.layers):
-        named |= {f"blocks.{layer}.{name}": m for name, m in block_of(flat, shape, layer)._asdict().items()}
-    return named
+    """Those that this architecture has."""
+    return {name: m for name, _, m in each_matrix(flat, shape) if m.rows * m.cols}
 
 
-def initialize(weights: Floats, shape: Shape, seed: int, deviation: float) -> None:
-    """Draw the first weights into a zeroed buffer: all with `deviation`, or if it is 0 each with its own.
-
-    The two matrices that write to the residual stream stay zero, so every block starts by doing nothing.
-    """
-    key = mix(seed, FOR_WEIGHTS)
-    ends = ends_of(weights, shape)
-    draw(ends.tokens, mix(key, 0), deviation if deviation else 0.1)
-    draw(ends.positions, mix(key, 1), deviation if deviation else 0.1)
-    draw(ends.head, mix(key, 2), deviation if deviation else 0.4 / math.sqrt(shape.width))
-    for layer in range(shape.layers):
-        block = block_of(weights, shape, layer)
-        draw(block.qkv, mix(key, 3 + 2 * layer), deviation)
-        draw(block.mlp_in, mix(key, 4 + 2 * layer), deviation)
-    if shape.rotary and not deviation:
-        look_back(weights, shape)
-
-
-def look_back(weights: Floats, shape: Shape) -> None:
-    """Make every head start out attending to the token before, which it would take many steps to discover.
-
-    All embeddings get the same number added, and queries and keys read it back, as if they had a bias.
-    Rotary positions then turn the two apart by their distance. Each key gets one position's turn in
-    advance, so it matches best the query that follows it.
-    """
-    tokens, half = ends_of(weights, shape).tokens, shape.width // shape.heads // 2
-    for i in range(tokens.rows * tokens.cols):
-        tokens.data[i] += 0.1
-    share = 4 / shape.width
-    for j in range((3 * half + 7) // 8):  # The other pairs turn too slowly to tell neighbours apart.
-        cos, sin = math.cos(turn_of(j, half)), math.sin(turn_of(j, half))
-        for layer in range(shape.layers):
-            qkv = block_of(weights, shape, layer).qkv
-            for i in range(shape.width):
-                values = row(qkv, i)
-                for query in range(j, shape.width, 2 * half):  # this pair's place in each head
-                    values[query] += share
-                    values[shape.width + query] += share * cos
-                    values[shape.width + query + half] += share * sin
-
-
-def draw(out: Matrix, key: int, deviation: float) -> None:
-    """Overwrite with normal numbers or, if `deviation` is 0, with uniform ones within 1 / sqrt(inputs)."""
-    for i in range(out.rows):
-        values, row_key = row(out, i), mix(key, i)
-        for j in range(out.cols):
-            if deviation:
-                values[j] = deviation * normal(mix(row_key, j))
-            else:
-                values[j] = (2 * uniform(mix(row_key, j)) - 1) / math.sqrt(out.rows)
+def weights_in(flat: Floats, shape: Shape) -> Weights:
+    matrices = (m for _, _, m in each_matrix(flat, shape))
+    outer = {name: next(matrices) for name in declared(Weights)}
+    blocks = [Block(*(next(matrices) for _ in Block._fields)) for _ in range(shape.layers)]
+    return Weights(**outer, blocks=blocks, flat=flat)

@@ -23,7 +23,7 @@ def matmul(out: Matrix, a: Matrix, b: Matrix, accumulate: bool, arithmetic: Arit
 
 
 def _as_lists(m: Matrix) -> list[list[float]]:
-    return [list(m.data[i * m.row_step :: m.col_step][: m.cols]) for i in range(m.rows)]
+    return [list(m.data[i * m.row_stride :: m.col_stride][: m.cols]) for i in range(m.rows)]
 
 
 def real(x: float) -> float:

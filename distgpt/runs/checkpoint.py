@@ -18,46 +18,26 @@ from typing import Any, BinaryIO
 
 import safetensors
 
-from distgpt.errors import InputError
-from distgpt.model.adam import State
-from distgpt.model.matrix import Floats
-from distgpt.model.parameters import Shape, named_matrices, parameter_count
+from distgpt.data.vocabulary import Vocabulary
+from distgpt.engine.engines import Engine
+from distgpt.engine.probe import RELEASED, agree, interpreted_probe, probe
+from distgpt.errors import InputError, ModelChangedError
+from distgpt.model.parameters import Shape, each_parameter, parameter_count
+from distgpt.optim.adam import State
+from distgpt.optim.schedule import Progress
+from distgpt.options import command
 from distgpt.settings import Settings
-from distgpt.text.vocabulary import Vocabulary
 
 FORMAT = 3
 READABLE = (1, 2, 3)  # What an earlier format lacks has a default.
 KEY = "distgpt"
 LARGEST_HEADER = 16 << 20
 CHUNK = 1 << 20
+MOMENTS = {"adam.mean": "first_moment", "adam.square": "second_moment"}  # by their stored names
 
 
 class DamagedCheckpointError(InputError):
     """The file is not what was written: it is cut short, or changed, or never was a checkpoint."""
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far a run has come."""
-
-    step: int = 0
-    updates: int = 0  # Adam's own count, which leaves out skipped steps
-    tokens: int = 0
-    seconds: float = 0.0
-    best_loss: float | None = None
-    best_step: int | None = None
-    stale: int = 0  # validations since the best
-    skipped: int = 0  # steps in a row whose loss or gradient was not finite
-    warm_from: int = 0  # the step after which the latest warm-up began
-    warm_from_seconds: float = 0.0  # and the time
-    fade_from: int | None = None  # the step at which patience ran out
-    finished: bool = False
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if not isinstance(value, field.type) or not 0 <= (value or 0) < 2**62:  # type: ignore[arg-type]
-                raise InputError(f"{field.name} cannot be {value!r:.60}.")
 
 
 @dataclass(frozen=True)
@@ -82,6 +62,7 @@ class Description:
     files: str | None = None  # which files of its folders the run began with, as in `Corpus`
     short_documents: bool = False
     parent: Parent | None = None
+    probe: tuple[float, ...] = ()  # what the model's code computes: see `engine/probe.py`
 
     @property
     def shape(self) -> Shape:
@@ -106,15 +87,12 @@ class Checkpoint:
 def layout(shape: Shape) -> Iterator[tuple[str, str, int, list[int]]]:
     """Each tensor's name, the field of `State` that it belongs to, its start there, and its shape."""
     start = 0
-    for name, m in named_matrices(_no_floats(), shape).items():
-        yield name, "weights", start, [m.rows, m.cols]
-        start += m.rows * m.cols
-    for field in ("mean", "square"):
-        yield f"adam.{field}", field, 0, [start]
-
-
-def _no_floats() -> Floats:
-    return memoryview(bytearray()).cast("f")
+    for name, parameter in each_parameter(shape):
+        if count := math.prod(size := parameter.size(shape)):
+            yield name, "weights", start, list(size)
+            start += count
+    for name, field in MOMENTS.items():
+        yield name, field, 0, [start]
 
 
 def _checksum(stored: dict[str, Any], digests: list[str]) -> str:
@@ -124,6 +102,7 @@ def _checksum(stored: dict[str, Any], digests: list[str]) -> str:
 def write_checkpoint(path: Path, description: Description, state: State) -> None:
     """Raises OSError if it cannot. The caller gives the file its real name afterwards."""
     stored = dataclasses.asdict(description) | {"format": FORMAT, "vocabulary": description.vocabulary.tokens}
+    stored["tensors"] = [name for name, *_ in layout(description.shape)]
     stored["sha256"] = _checksum(stored, [hashlib.sha256(buffer).hexdigest() for buffer in state])
     tensors = {}
     for name, field, start, shape in layout(description.shape):
@@ -172,6 +151,22 @@ def read_checkpoint(path: Path, keep: tuple[str, ...] = ()) -> Checkpoint:
     return Checkpoint(path, description, digests["weights"].hexdigest(), state)
 
 
+def require_same_model(checkpoint: Checkpoint, engine: Engine) -> None:
+    description = checkpoint.description
+    if not agree(probe(description.settings.arch, engine), description.probe):
+        retraining = (
+            f" Or train on from its weights with the new code: {command('--init-from', checkpoint.path)}"
+        )
+        raise _model_changed(checkpoint.path, "computes something else", retraining)
+
+
+def _model_changed(path: Path, how: str, other_way: str = "") -> ModelChangedError:
+    return ModelChangedError(
+        f"The code in distgpt/model/ {how} than the code that {path} was trained with.\n"
+        f"Put that code back, for example with git stash, or start a new run.{other_way}"
+    )
+
+
 def _too_new(path: Path, stored: dict[str, Any]) -> InputError:
     return InputError(
         f"{path} has format {stored['format']!r:.20}, from a newer distgpt. Upgrade to read it."
@@ -199,6 +194,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
         raise DamagedCheckpointError(
             f"{path} is not a distgpt checkpoint, or its header is damaged."
         ) from None
+    description = None
     try:
         description = Description(
             Settings(**stored["settings"]),
@@ -211,20 +207,27 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
             None if stored.get("files") is None else str(stored["files"]),
             bool(stored.get("short_documents")),
             _parent(**stored["parent"]) if stored.get("parent") else None,
+            tuple(map(float, stored.get("probe") or RELEASED[stored["settings"]["arch"]])),
         )
         size, expected = os.fstat(file.fileno()).st_size, 8 + length + 12 * parameter_count(description.shape)
         if size != expected:
             raise InputError(f"it has {size:,} bytes, and its model needs {expected:,}.")
         offsets = {}
-        for name, _, _, shape in layout(description.shape):
-            first, stop = (8 + length + offset for offset in header[name]["data_offsets"])
+        tensors = list(layout(description.shape))
+        # A parameter may have been renamed in the code since, so the file's own names go by their order.
+        stored_names = stored.get("tensors") or [name for name, *_ in tensors]
+        for (name, _, _, shape), stored_name in zip(tensors, stored_names, strict=True):
+            entry = header[stored_name]
+            first, stop = (8 + length + offset for offset in entry["data_offsets"])
             fits = type(first) is int and 0 < first == stop - 4 * math.prod(shape) and stop <= size
-            if not fits or (header[name]["dtype"], header[name]["shape"]) != ("F32", shape):
+            if not fits or (entry["dtype"], entry["shape"]) != ("F32", shape):
                 raise InputError(f"its tensor {name} does not fit its model.")
             offsets[name] = first
     except (InputError, ValueError, LookupError, TypeError, OverflowError) as error:
         if is_newer:
             raise _too_new(path, stored) from None
+        if description and not agree(description.probe, interpreted_probe(description.settings.arch)):
+            raise _model_changed(path, "has other parameters") from None
         cause = error if isinstance(error, InputError) else "its description is incomplete."
         raise DamagedCheckpointError(f"{path} is damaged: {cause}") from None
     return description, stored, offsets

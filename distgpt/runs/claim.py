@@ -3,38 +3,38 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from distgpt.errors import InputError
-from distgpt.files import shown
+from distgpt.errors import InputError, Logger
 from distgpt.options import command
-from distgpt.runs.folder import RunFolder, Tell, numbered
+from distgpt.runs.folder import RunFolder, numbered
 from distgpt.runs.owner import OccupiedError, Ownership, refuse_if_owned
+from distgpt.system.formatting import display_path
 
 
-def claim(folder: RunFolder, tell: Tell) -> Ownership:
+def claim(folder: RunFolder, log: Logger) -> Ownership:
     """Become its owner, and clear away what a killed one has left."""
     with writing(folder):
         folder.path.mkdir(parents=True, exist_ok=True)
-        owner = Ownership(folder, tell)
+        owner = Ownership(folder, log)
     folder.remove_unfinished()
     return owner
 
 
-def claim_vacant(folder: RunFolder, tell: Tell) -> Ownership:
+def claim_vacant(folder: RunFolder, log: Logger) -> Ownership:
     require_vacant(folder)
-    owner = claim(folder, tell)
+    owner = claim(folder, log)
     if folder.holds_a_run():  # Another launch came and went since we looked.
         owner.close()
         raise _occupied(folder)
     return owner
 
 
-def claim_numbered(wanted: RunFolder, tell: Tell) -> Ownership:
+def claim_numbered(wanted: RunFolder, log: Logger) -> Ownership:
     """The first of `wanted`, `wanted`-2, -3... that holds no run, and that no other launch has taken."""
     paths = numbered(wanted.path)
     while True:
         with suppress(OccupiedError):
             if not (path := next(paths)).is_file():
-                return claim_vacant(RunFolder(path), tell)
+                return claim_vacant(RunFolder(path), log)
 
 
 def require_vacant(folder: RunFolder) -> None:
@@ -50,7 +50,7 @@ def _occupied(folder: RunFolder) -> OccupiedError:
 
 
 def resume_command(folder: RunFolder) -> str:
-    return command("--resume", shown(folder.path))
+    return command("--resume", display_path(folder.path))
 
 
 @contextmanager

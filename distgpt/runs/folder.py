@@ -4,12 +4,11 @@ import contextlib
 import itertools
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from distgpt.errors import InputError
-from distgpt.files import remove_staging, staged
-from distgpt.model.adam import State
+from distgpt.errors import InputError, Logger
+from distgpt.optim.adam import State
 from distgpt.runs.checkpoint import (
     Checkpoint,
     DamagedCheckpointError,
@@ -18,12 +17,11 @@ from distgpt.runs.checkpoint import (
     read_description,
     write_checkpoint,
 )
+from distgpt.system.files import remove_staging, staged
 
 NEWEST_KEPT = 3
 DAMAGED = ".damaged"
 SAVING = ".saving"  # begins the name of the folder in which a file is staged
-
-Tell = Callable[[str], None]
 
 
 class RunFolder:
@@ -65,17 +63,17 @@ class RunFolder:
         return [self.path / name[0] for name in sorted(filter(None, names), key=lambda name: -int(name[1]))]
 
     def holds_a_run(self) -> bool:
-        """Even a ruined one, which a fresh start must not hide."""
+        """Even one without a readable checkpoint, which a fresh start must not hide."""
         return any(self.path.glob("*.safetensors*")) or self.metrics.exists()
 
-    def glance(self) -> tuple[Description, float] | None:
+    def peek(self) -> tuple[Description, float] | None:
         """What the newest readable header says, and when it was written. Quick, but unchecked."""
         for path in self.checkpoints():
             with contextlib.suppress(OSError, InputError):
                 return read_description(path), path.stat().st_mtime
         return None
 
-    def newest(self, tell: Tell, keep: tuple[str, ...] = (), set_aside: bool = False) -> Checkpoint:
+    def newest(self, log: Logger, keep: tuple[str, ...] = (), set_aside: bool = False) -> Checkpoint:
         """The newest checkpoint that is whole. Only the run's owner may `set_aside` newer, damaged ones."""
         damaged: dict[Path, DamagedCheckpointError] = {}
         gone: set[Path] = set()
@@ -91,13 +89,13 @@ class RunFolder:
                     if set_aside:
                         path.replace(path.with_name(path.name + DAMAGED))
                     aside = f" Set it aside as {path.name}{DAMAGED}." if set_aside else ""
-                    tell(f"{cause}{aside} Using {found.path.name}.")
+                    log(f"{cause}{aside} Using {found.path.name}.")
                 return found
         raise InputError("\n".join([f"{self.path} holds no good checkpoint.", *map(str, damaged.values())]))
 
-    def best(self, tell: Tell, keep: tuple[str, ...] = ()) -> Checkpoint:
+    def best(self, log: Logger, keep: tuple[str, ...] = ()) -> Checkpoint:
         """The checkpoint with the lowest validation loss: the newest, while there has been no validation."""
-        newest = self.newest(tell, keep)
+        newest = self.newest(log, keep)
         progress = newest.description.progress
         if progress.best_step is None or progress.best_step == progress.step:
             return newest
@@ -105,10 +103,10 @@ class RunFolder:
             return read_checkpoint(self.file_of(progress.best_step), keep)
         except FileNotFoundError:
             if not newest.path.exists():  # Both were pruned while we read.
-                return self.best(tell, keep)
-            tell(f"The best checkpoint, of step {progress.best_step}, is gone. Using {newest.path.name}.")
+                return self.best(log, keep)
+            log(f"The best checkpoint, of step {progress.best_step}, is gone. Using {newest.path.name}.")
         except DamagedCheckpointError as error:
-            tell(f"{error} Using {newest.path.name}.")
+            log(f"{error} Using {newest.path.name}.")
         return newest
 
     def save(self, description: Description, state: State) -> None:
@@ -146,10 +144,10 @@ def numbered(path: Path) -> Iterator[Path]:
     yield from (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
 
 
-def find_checkpoint(run: Path, which: str, tell: Tell, keep: tuple[str, ...] = ()) -> Checkpoint:
+def find_checkpoint(run: Path, which: str, log: Logger, keep: tuple[str, ...] = ()) -> Checkpoint:
     """The `best` or `last` checkpoint of a run's folder, or the one file that `run` names."""
     if not run.exists():
         raise InputError(f"There is no run or checkpoint at {run}.")
     if not run.is_dir():
         return read_checkpoint(run, keep)
-    return RunFolder(run).best(tell, keep) if which == "best" else RunFolder(run).newest(tell, keep)
+    return RunFolder(run).best(log, keep) if which == "best" else RunFolder(run).newest(log, keep)

@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from distgpt.files import staged
-from distgpt.runs.checkpoint import Progress
+from distgpt.optim.schedule import Progress
 from distgpt.runs.folder import SAVING, RunFolder
+from distgpt.system.files import staged
 
 
 class HeldFiles:

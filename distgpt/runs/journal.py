@@ -10,29 +10,57 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distgpt.files import shown, sync_file
-from distgpt.printable import printable
-from distgpt.runs.folder import RunFolder, Tell
+from distgpt.errors import Logger
+from distgpt.runs.folder import RunFolder
 from distgpt.runs.owner import Ownership
+from distgpt.system.files import sync_file
+from distgpt.system.formatting import display_path, printable
 
 Record = dict[str, Any]
 
+# The settings that the history records at each launch: a resume may change them, and they change the weights.
+CHANGEABLE = ("steps", "time", "shards", "precision", "engine")
 
-def whole_records(path: Path) -> Iterator[tuple[Record, int]]:
-    """Each record before the first torn line, with the file's length up to its end."""
+
+def _read_jsonl(path: Path) -> Iterator[tuple[Record | None, int]]:
+    """Each line of a JSONL file as a record, or None if a crash tore it, with the file's length so far."""
     length = 0
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
-            try:
+            length, record = length + len(line), None
+            with contextlib.suppress(ValueError, RecursionError):
                 record = json.loads(line)
-            except ValueError, RecursionError:
-                return
-            if not (
+            is_whole = (
                 line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int)
-            ):
-                return
-            length += len(line)
-            yield record, length
+            )
+            yield record if is_whole else None, length
+
+
+def whole_records(path: Path) -> Iterator[tuple[Record, int]]:
+    """Of `metrics.jsonl`: those before the first torn line."""
+    for record, length in _read_jsonl(path):
+        if record is None:
+            return
+        yield record, length
+
+
+def read_entries(path: Path) -> Iterator[Record]:
+    """Of `history.jsonl` or `events.jsonl`: all that are whole."""
+    return (entry for entry, _ in _read_jsonl(path) if entry and isinstance(entry.get("kind"), str))
+
+
+def read_history(folder: Path) -> list[Record]:
+    """The launches and samples, without those of steps that were lost in a crash and then taken again."""
+    entries: list[Record] = []
+    for entry in read_entries(RunFolder(folder).history):
+        while entries and entries[-1]["step"] > entry["step"]:
+            entries.pop()
+        entries.append(entry)
+    return entries
+
+
+def append_history(folder: Path, **entry: object) -> None:
+    append_line(RunFolder(folder).history, entry)
 
 
 def step_line(record: Record, steps: int | None, speed: bool = True) -> str:
@@ -90,26 +118,26 @@ class Journal:
                 self._waiting_notes.pop(0)()
             self.owner.held.hold_logs()
 
-    def restore_folder(self, tell: Tell) -> None:
+    def restore_folder(self, log: Logger) -> None:
         """Comes before each save: make the folder again if it is gone, and put its files back.
 
         Raises OSError, and then a later call does what is left.
         """
-        old = shown(self.folder.path)
+        old = display_path(self.folder.path)
         if self.owner.check():
             self.owner.relock()
         elif self.owner.replace_folder():
-            tell(f"{old} was deleted or moved during training. Made it again, and took its lock.")
+            log(f"{old} was deleted or moved during training. Made it again, and took its lock.")
         else:
-            tell(
+            log(
                 f"{old} was deleted or moved during training, and its path is now in use. "
-                f"This run goes on in {shown(self.folder.path)}."
+                f"This run goes on in {display_path(self.folder.path)}."
             )
         restored, lost = self.owner.held.restore()
         if restored:
-            tell(f"Restored {', '.join(restored)} in {shown(self.folder.path)}.")
+            log(f"Restored {', '.join(restored)} in {display_path(self.folder.path)}.")
         if lost:
-            tell(f"Warning: could not restore {', '.join(lost)}.")
+            log(f"Warning: could not restore {', '.join(lost)}.")
 
     def sync(self) -> None:
         """Comes before each checkpoint, which must never be ahead of the metrics. Raises OSError."""

@@ -20,11 +20,11 @@ from typing import Any
 import filelock
 import psutil
 
-from distgpt.errors import DistgptError, InputError
-from distgpt.files import NO_FILE_LOCKS
-from distgpt.runs.folder import RunFolder, Tell, numbered
+from distgpt.errors import DistgptError, InputError, Logger
+from distgpt.runs.folder import RunFolder, numbered
 from distgpt.runs.held_files import HeldFiles
-from distgpt.runs.strays import end_workers, mark_workers, stop_marking
+from distgpt.runs.orphans import end_workers, mark_workers, stop_marking
+from distgpt.system.files import NO_FILE_LOCKS
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after which an owner on another host counts as dead
@@ -57,12 +57,12 @@ def seems_alive(owner: dict[str, Any]) -> bool:
         if owner["host"] != socket.gethostname():
             return bool(time.time() - owner["beat"] < SILENCE_SECONDS + CLOCK_SKEW_SECONDS)
         process = psutil.Process(owner["pid"])
-        return bool(process.status() != psutil.STATUS_ZOMBIE and _birth(process) == owner["birth"])
+        return bool(process.status() != psutil.STATUS_ZOMBIE and _start_time(process) == owner["birth"])
     except psutil.Error, LookupError, TypeError, ValueError:
         return False
 
 
-def _birth(process: psutil.Process) -> int:
+def _start_time(process: psutil.Process) -> int:
     """Tells a process from a later one with its id, also after the system's clock has been set."""
     # Linux records a start as the time since boot. Other systems record the date, which then stays fixed,
     # while their boot time is an estimate that differs from one call to the next.
@@ -128,10 +128,10 @@ class _Directory:
 class Ownership:
     """Held for as long as a run is trained. A heartbeat that outlives its owner marks a crash."""
 
-    def __init__(self, folder: RunFolder, tell: Tell) -> None:
+    def __init__(self, folder: RunFolder, log: Logger) -> None:
         self.folder = folder
-        self.news: Callable[[], dict[str, Any]] = dict  # what each heartbeat says of the run
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(psutil.Process())}
+        self.heartbeat_fields: Callable[[], dict[str, Any]] = dict  # what each heartbeat says of the run
+        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _start_time(psutil.Process())}
         self.held = HeldFiles(folder)
         self._first_path = self._path_now = Path(os.path.abspath(folder.path))
         self._lock = _lock_of(folder)
@@ -141,13 +141,13 @@ class Ownership:
         owner = read_owner(folder)
         self.crashed = owner is not None  # how `close` will leave the run
         if owner and "pid" in owner and owner.get("host") != self._me["host"]:
-            self._outwait(owner, tell)
+            self._wait_for_silence(owner, log)
         else:
             refuse_if_owned(folder)
             if owner:
                 end_workers(owner)
         if not _try_lock(self._lock):  # Its holder is just starting, or in a container, or died in a reboot.
-            self._outwait(owner, tell)
+            self._wait_for_silence(owner, log)
             if not _try_lock(self._lock):
                 raise _refusal(folder)
         try:
@@ -157,13 +157,13 @@ class Ownership:
             self._leave()
             raise
         mark_workers(self._me)
-        self._heart = threading.Thread(target=self._keep_beating, daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(target=self._heartbeat_loop, daemon=True)
+        self._heartbeat_thread.start()
 
-    def _outwait(self, owner: dict[str, Any] | None, tell: Tell) -> None:
-        """Watch the heartbeat instead of reading its time, as two hosts' clocks may differ."""
+    def _wait_for_silence(self, owner: dict[str, Any] | None, log: Logger) -> None:
+        """Watchdog the heartbeat instead of reading its time, as two hosts' clocks may differ."""
         if read_owner(self.folder) == owner:
-            tell(f"Checking that {_name(owner)} no longer trains this run.")
+            log(f"Checking that {_name(owner)} no longer trains this run.")
         deadline = time.monotonic() + SILENCE_SECONDS
         while (latest := read_owner(self.folder)) == owner and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
@@ -195,7 +195,7 @@ class Ownership:
         if self.is_displaced():
             return False
         if owner is None:  # Either a successor has come and gone, or someone has deleted the file.
-            is_lost = time.time() - self._beaten > SILENCE_SECONDS and bool(self.folder.checkpoints())
+            is_lost = time.time() - self._last_beat > SILENCE_SECONDS and bool(self.folder.checkpoints())
         else:
             is_lost = bool(owner) and not self._is_me(owner)
         if is_lost:
@@ -247,13 +247,13 @@ class Ownership:
 
     def _beat(self) -> None:
         # In place and padded, so that it needs no new block when the disk is full.
-        beat = json.dumps(self._me | self.news() | {"beat": time.time()}).encode().ljust(512)
+        beat = json.dumps(self._me | self.heartbeat_fields() | {"beat": time.time()}).encode().ljust(512)
         with open(os.open(self.folder.heartbeat, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(beat)
             file.truncate()
-        self._beaten: float = time.time()
+        self._last_beat: float = time.time()
 
-    def _keep_beating(self) -> None:
+    def _heartbeat_loop(self) -> None:
         while not self._leaving.wait(BEAT_SECONDS):
             with self._moving, contextlib.suppress(OSError, TakenOverError):
                 if self.check():
@@ -262,7 +262,7 @@ class Ownership:
     def close(self) -> None:
         stop_marking()
         self._leaving.set()
-        self._heart.join()
+        self._heartbeat_thread.join()
         with contextlib.suppress(TakenOverError):
             if self.check():
                 self._leave()
@@ -275,7 +275,7 @@ class Ownership:
     def _leave(self) -> None:
         with contextlib.suppress(OSError):
             if self.crashed:
-                self._me = {"host": self._me["host"]}  # Nobody, though a Python caller's process lives on.
+                self._me = {"host": self._me["host"]}  # No pid: a Python caller's process lives on.
                 self._beat()
             else:
                 self.folder.heartbeat.unlink()

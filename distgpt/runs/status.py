@@ -4,7 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from distgpt.runs.folder import RunFolder, Tell, find_checkpoint
+from distgpt.errors import Logger
+from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.owner import read_owner, seems_alive
 from distgpt.settings import Settings
 
@@ -16,10 +17,10 @@ def seconds_left(settings: Settings, step: int, seconds: float) -> float | None:
     return max(0.0, min(by_time + by_steps)) if by_time or by_steps else None
 
 
-def status_of(run: Path, tell: Tell) -> dict[str, Any]:
+def status_of(run: Path, log: Logger) -> dict[str, Any]:
     owner = read_owner(RunFolder(run)) if run.is_dir() else None
     is_alive = seems_alive(owner or {})  # At once: it may leave in good order while we read.
-    checkpoint = find_checkpoint(run, "last", tell)
+    checkpoint = find_checkpoint(run, "last", log)
     settings, progress = checkpoint.description.settings, checkpoint.description.progress
     step, seconds = progress.step, progress.seconds
     if progress.finished:

@@ -1,1 +1,1 @@
-"""A step of training, and the workers that do it. `loop.py` and `server.py` tell the story."""
+"""A step of training, and the workers that do it. Start at `loop.py`, then `server.py`."""

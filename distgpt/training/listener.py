@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from distgpt.cluster.ranks import Ranks
 from distgpt.engine.engines import Engine
 from distgpt.model.matrix import Floats
-from distgpt.runs.checkpoint import Description, Progress
+from distgpt.optim.schedule import Progress
+from distgpt.runs.checkpoint import Description
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import Journal, Record, step_line
 
@@ -24,7 +25,7 @@ class Running:
 
 
 class Listener:
-    """Hears everything and does nothing. Override what you need."""
+    """Every method does nothing. Override those that you need."""
 
     def note(self, text: str) -> None:
         """A line for people."""
@@ -42,11 +43,11 @@ class Listener:
 class Recorder(Listener):
     """Passes everything on, and writes it into the run's journal, once there is one.
 
-    In a cluster only the leader does so. The others have the same to say, but for what concerns them alone.
+    In a cluster only the leader does so. The other ranks pass on only their own notes and faults.
     """
 
     def __init__(self, caller: Listener, ranks: Ranks) -> None:
-        self.caller, self.ranks = caller if ranks.leads else Listener(), ranks
+        self.caller, self.ranks = caller if ranks.is_leader else Listener(), ranks
         ranks.deliver_to(self.own)
         self._journal: Journal | None = None
         self._early: list[str] = []
@@ -56,10 +57,10 @@ class Recorder(Listener):
     def write_to(self, journal: Journal | None, step: int) -> None:
         self._journal, self._step = journal, step
         for text in self._early if journal else ():
-            self.write_down(text)
+            self.log_only(text)
 
     def note(self, text: str) -> None:
-        self.write_down(text)
+        self.log_only(text)
         self.caller.note(text)
 
     def event(self, kind: str, text: str) -> None:
@@ -73,18 +74,18 @@ class Recorder(Listener):
 
     def own(self, kind: str, text: str) -> None:
         """A `note` or a `fault` that no other rank knows of."""
-        if not self.ranks.leads:
+        if not self.ranks.is_leader:
             self.ranks.post(kind, text)
         elif kind == "note":
             self.note(text)
         else:
             self.event(kind, text)
 
-    def write_down(self, text: str) -> None:
+    def log_only(self, text: str) -> None:
         """For the log alone."""
         if self._journal:
             self._journal.note(text)
-        elif self.ranks.leads:
+        elif self.ranks.is_leader:
             self._early.append(text)
 
     def began(self, run: Running) -> None:
@@ -100,7 +101,7 @@ class Recorder(Listener):
         self._avoid_other_runs()
         if self._journal:
             self._journal.record(record)
-        self.write_down(step_line(record, self._steps))
+        self.log_only(step_line(record, self._steps))
         self.caller.logged(record)
 
     def _avoid_other_runs(self) -> None:

@@ -5,18 +5,17 @@ from copy import replace
 from typing import Any
 
 from distgpt.errors import DistgptError
-from distgpt.runs.checkpoint import Progress
+from distgpt.optim.schedule import Progress, context_divisor_at, cooldown_steps, is_last, learning_rate
 from distgpt.runs.journal import Record
 from distgpt.settings import Settings
 from distgpt.training.listener import Recorder
 from distgpt.training.saving import Saver
-from distgpt.training.schedule import cuts_at, fade_steps, is_last, learning_rate
 from distgpt.training.server import Outcome, ParameterServer
 from distgpt.training.traffic import Traffic
 
-MOST_SKIPPED = 20
+MAX_SKIPPED = 20
 ESTIMATE_AFTER = 0.1  # of --time. By then all workers have started, and the learning rate has yet to fall.
-MOST_SET_ASIDE = 0.5  # of --time, for a validation whose length is only an estimate
+MAX_SET_ASIDE = 0.5  # of --time, for a validation whose length is only an estimate
 
 
 class DivergedError(DistgptError):
@@ -34,7 +33,7 @@ class Trainer:
         self.server, self.saver, self.progress, self.listener = server, saver, progress, listener
         self.settings, self.now = server.settings, saver.now
 
-    def news(self) -> dict[str, Any]:
+    def heartbeat_fields(self) -> dict[str, Any]:
         """For the heartbeat, which also keeps the clock going through a long save."""
         self.now()
         return {"step": self.progress.step, "seconds": self.progress.seconds}
@@ -49,11 +48,11 @@ class Trainer:
             before, began = self.progress, self.now()
             step = before.step + 1
             expected_end = began - origin + step_seconds + validation_seconds  # if this step were the last
-            cuts = cuts_at(settings, before, step, expected_end)
-            rate = learning_rate(settings, before, step, expected_end)
+            context_divisor = context_divisor_at(settings, before, step, expected_end)
+            lr = learning_rate(settings, before, step, expected_end)
             last = is_last(settings, before, step, expected_end)
 
-            outcome = server.propose(step, cuts, rate, before.updates)
+            outcome = server.propose(step, context_divisor, lr, before.updates)
             step_seconds = self.now() - began
             # A periodic validation is left out if the last one would then end after --time.
             has_time = expected_end + validation_seconds < (settings.time or math.inf)
@@ -67,7 +66,7 @@ class Trainer:
             self.progress = after
 
             if validates or step == 1 or step % settings.log_every == 0:
-                self.listener.logged(record_of(after, outcome, rate, val_loss) | traffic.measure(after))
+                self.listener.logged(record_of(after, outcome, lr, val_loss) | traffic.measure(after))
             self.listener.stepped(after, outcome.loss)
             if not last:
                 next_seconds = step_seconds + validation_seconds * self._validates(step + 1)
@@ -78,7 +77,7 @@ class Trainer:
         time, progress = self.settings.time, self.progress
         if not time or progress.seconds < ESTIMATE_AFTER * time:
             return 0.0
-        return min(self.server.estimate_validation_seconds(self.now), MOST_SET_ASIDE * time)
+        return min(self.server.estimate_validation_seconds(self.now), MAX_SET_ASIDE * time)
 
     def _validates(self, step: int) -> bool:
         return self.settings.eval_every > 0 and step % self.settings.eval_every == 0
@@ -95,7 +94,7 @@ class Trainer:
             "finished": last,
         }
         ends_badly = last and not (changes["updates"] and math.isfinite(val_loss or 0))
-        if changes["skipped"] >= MOST_SKIPPED or ends_badly:
+        if changes["skipped"] >= MAX_SKIPPED or ends_badly:
             raise DivergedError(settings, step)
         if changes["skipped"] == 1:
             self.listener.fault(f"Skipped step {step}: its loss, gradient or new weights were not finite.")
@@ -105,18 +104,18 @@ class Trainer:
             return replace(before, **changes, best_loss=max(0.0, val_loss), best_step=step, stale=0)
         if 0 < settings.patience <= before.stale + 1 and before.fade_from is None and not last:
             self.listener.note(
-                f"Validation has stopped improving. Finishing within {fade_steps(step)} steps."
+                f"Validation has stopped improving. Finishing within {cooldown_steps(step)} steps."
             )
             changes["fade_from"] = step
         return replace(before, **changes, stale=before.stale + 1)
 
 
-def record_of(progress: Progress, outcome: Outcome, rate: float, val_loss: float | None) -> Record:
+def record_of(progress: Progress, outcome: Outcome, lr: float, val_loss: float | None) -> Record:
     """A line of `metrics.jsonl`. JSON has no NaN, so what is not finite is null."""
     record = {
         "step": progress.step,
         "loss": outcome.loss,
-        "lr": rate,
+        "lr": lr,
         "grad_norm": outcome.norm,
         "tokens": progress.tokens,
         "seconds": progress.seconds,

@@ -11,7 +11,7 @@ import signal
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from typing import Any
@@ -19,17 +19,15 @@ from typing import Any
 import cloudpickle
 
 from distgpt.errors import DistgptError
-from distgpt.training.clock import Clock
+from distgpt.system.signals import StopRequest, signals_blocked
+from distgpt.training.job import Job
 from distgpt.training.shared import SharedBytes
-from distgpt.training.signals import StopRequest, held_back
-from distgpt.training.tasks import Job
-from distgpt.training.watch import Watch
+from distgpt.training.tasks import Task
+from distgpt.training.watchdog import Clock, Watchdog
 from distgpt.training.worker import work
 
-Task = tuple[Any, ...]  # the name of a method of `Tasks`, then its arguments
-
 TRIES = 5  # workers that may fail in one place, one after another
-SETTLED_SECONDS = 30  # A worker that has lived so long is no link in such a chain.
+SETTLED_SECONDS = 30  # An idle worker that has lived this long resets that count.
 LOOK_SECONDS = 0.25
 START = "start"
 
@@ -43,16 +41,16 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=work, args=(theirs, job, memory), daemon=True)
-        with held_back(), _main_module_hidden():
+        with signals_blocked(), _main_module_hidden():
             self.process.start()
         theirs.close()
         self.born, self.failures = now, failures
         self.begin(START, None, now)
 
-    def begin(self, kind: str, ticket: int | None, now: float) -> None:
+    def begin(self, kind: str, task_index: int | None, now: float) -> None:
         self.kind: str | None = kind  # None while it is idle
-        self.ticket, self.since = ticket, now
-        self.watch = Watch(self.process.pid or 0, now)
+        self.task_index, self.since = task_index, now
+        self.watchdog = Watchdog(self.process.pid or 0, now)
 
     def end(self) -> int:
         """Returns its exit code, once it is surely dead and can write no more."""
@@ -74,9 +72,9 @@ def _main_module_hidden() -> Iterator[None]:
 
 class Pool:
     def __init__(
-        self, job: Job, memory: SharedBytes, clock: Clock, stop: StopRequest, tell: Callable[[str], None]
+        self, job: Job, memory: SharedBytes, clock: Clock, stop: StopRequest, log: Callable[[str], None]
     ) -> None:
-        self.memory, self.clock, self.stop, self.tell = memory, clock, stop, tell
+        self.memory, self.clock, self.stop, self.log = memory, clock, stop, log
         pickled = cloudpickle.dumps(job)
         self.job = SharedBytes(len(pickled))  # Too long for a pipe that a frozen worker does not read.
         self.job.view()[:] = pickled
@@ -86,7 +84,7 @@ class Pool:
 
     def start(self, count: int) -> None:
         if os.name == "posix":
-            with held_back():  # `spawn` starts this helper, which a signal to the group must not kill.
+            with signals_blocked():  # `spawn` starts this helper, which a signal to the group must not kill.
                 resource_tracker.ensure_running()
         while len(self.workers) < count:
             self.stop.check()
@@ -101,7 +99,7 @@ class Pool:
             self.workers.pop().end()
         self.job.close()
 
-    def run(self, tasks: list[Task]) -> list[Any]:
+    def run[Result](self, tasks: Sequence[Task[Result]]) -> list[Result]:
         """Each task's result, in order. A task whose worker is lost goes to another."""
         if not tasks:  # An idle rank of a cluster must answer a signal too.
             self.stop.check()
@@ -110,12 +108,12 @@ class Pool:
         while len(results) < len(tasks):
             for worker in self.workers:
                 if waiting and not worker.kind:
-                    ticket = waiting.popleft()
-                    worker.begin(tasks[ticket][0], ticket, self.clock.now())
+                    task_index = waiting.popleft()
+                    worker.begin(type(tasks[task_index]).__name__, task_index, self.clock.now())
                     with contextlib.suppress(OSError):  # If it is dead, listening will show that.
-                        worker.pipe.send_bytes(pickle.dumps(tasks[ticket]))
+                        worker.pipe.send_bytes(pickle.dumps(tasks[task_index]))
             self._listen(waiting, results)
-        return [results[ticket] for ticket in range(len(tasks))]
+        return [results[task_index] for task_index in range(len(tasks))]
 
     def _listen(self, waiting: deque[int], results: dict[int, Any]) -> None:
         ready = wait([worker.pipe for worker in self.workers], LOOK_SECONDS)
@@ -131,8 +129,8 @@ class Pool:
                 cause = "froze" if looks and self._is_frozen(worker, now) else None
             if cause:
                 self._replace(number, cause, now)
-                if worker.ticket is not None:
-                    waiting.appendleft(worker.ticket)
+                if worker.task_index is not None:
+                    waiting.appendleft(worker.task_index)
 
     def _receive(self, worker: Worker, now: float, results: dict[int, Any]) -> str | None:
         """Take a worker's answer, or say what went wrong."""
@@ -144,18 +142,18 @@ class Pool:
             return f"died ({signal.strsignal(-code)})" if code < 0 else f"died (exit status {code})"
         if not succeeded:
             return f"raised {answer}"
-        if worker.kind and worker.ticket is not None:
-            results[worker.ticket], worker.failures = answer, 0
+        if worker.kind and worker.task_index is not None:
+            results[worker.task_index], worker.failures = answer, 0
             self.longest[worker.kind] = max(self.longest.get(worker.kind, 0.0), now - worker.since)
-        worker.kind = worker.ticket = None
+        worker.kind = worker.task_index = None
         return None
 
     def _is_frozen(self, worker: Worker, now: float) -> bool:
         if not worker.kind or now - worker.since < LOOK_SECONDS:
             return False
-        # If its forerunners "froze" too, the fault may be a slow disk. Starting reads many files.
-        leniency = (1 + worker.failures) * (3 if worker.kind == START else 1)
-        return worker.watch.is_frozen(now, self.longest.get(worker.kind), leniency)
+        # If the workers that it replaced froze too, the fault may be a slow disk. Starting reads many files.
+        timeout_factor = (1 + worker.failures) * (3 if worker.kind == START else 1)
+        return worker.watchdog.is_frozen(now, self.longest.get(worker.kind), timeout_factor)
 
     def _replace(self, number: int, cause: str, now: float) -> None:
         lost = self.workers[number]
@@ -166,6 +164,6 @@ class Pool:
             raise WorkersFailedError(
                 f"Worker {number + 1} failed {TRIES} times in a row. The last time it {cause}."
             )
-        again = " Its task runs again." if lost.ticket is not None else ""
-        self.tell(f"Worker {number + 1} (process {lost.process.pid}) {cause}, and is replaced.{again}")
+        again = " Its task runs again." if lost.task_index is not None else ""
+        self.log(f"Worker {number + 1} (process {lost.process.pid}) {cause}, and is replaced.{again}")
         self.workers[number] = Worker(self.job, self.memory, now, failures)

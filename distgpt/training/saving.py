@@ -4,11 +4,12 @@ from collections.abc import Callable
 from copy import replace
 
 from distgpt.cluster.ranks import Ranks
-from distgpt.errors import DistgptError
-from distgpt.model.adam import State
-from distgpt.runs.checkpoint import Description, Progress
+from distgpt.errors import DistgptError, Logger
+from distgpt.optim.adam import State
+from distgpt.optim.schedule import Progress
+from distgpt.runs.checkpoint import Description
 from distgpt.runs.claim import resume_command
-from distgpt.runs.folder import RunFolder, Tell
+from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import Journal
 
 RETRY_SECONDS = 10.0
@@ -24,10 +25,10 @@ class Saver:
         journal: Journal | None,
         ranks: Ranks,
         now: Callable[[], float],
-        tell: Tell,
+        log: Logger,
     ) -> None:
         self.description, self.folder, self.journal = description, folder, journal
-        self.ranks, self.now, self.tell = ranks, now, tell
+        self.ranks, self.now, self.log = ranks, now, log
         self.every = description.settings.save_every
         self._due = now() + self.every
         self._unsaved_best: tuple[Progress, State] | None = None
@@ -36,19 +37,19 @@ class Saver:
     def save(self, progress: Progress, state: State) -> None:
         """Raises OSError if it cannot."""
         self._due = self.now() + self.every
-        self.ranks.collect(state.mean)
-        self.ranks.collect(state.square)
+        self.ranks.collect(state.first_moment)
+        self.ranks.collect(state.second_moment)
         failure = None
         try:
             if self.journal:
-                self.journal.restore_folder(self.tell)
+                self.journal.restore_folder(self.log)
                 self.journal.sync()
                 with self.journal.owner.held.saving(progress):
                     self._write(progress, state)
                 self.folder.prune(progress.finished)
         except OSError as error:
             failure = error
-        if failure := self.ranks.share(failure)[0]:
+        if failure := self.ranks.all_gather(failure)[0]:
             raise failure
 
     def _write(self, progress: Progress, state: State) -> None:
@@ -72,14 +73,14 @@ class Saver:
                     State(*(memoryview(bytearray(part)).cast("f") for part in state)),
                 )
             if not self._failing:
-                self.tell(
+                self.log(
                     f"Warning: cannot save in {self.folder.path}: {error.strerror}. "
                     "Training goes on, and saving is tried again."
                 )
             self._failing = True
         else:
             if self._failing:
-                self.tell(f"Saving works again: step {progress.step} is saved.")
+                self.log(f"Saving works again: step {progress.step} is saved.")
             self._failing = False
 
     def save_last(self, progress: Progress, state: State, cause: str = "") -> None:

@@ -7,10 +7,10 @@ from multiprocessing import reduction
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
-from distgpt import linux
-from distgpt.cluster.place import Place
-from distgpt.model.adam import BLOCK, State
+from distgpt.cluster.ranks import Place
 from distgpt.model.matrix import Matrix
+from distgpt.optim.adam import CHUNK, State
+from distgpt.system import linux
 
 
 class SharedBytes:
@@ -42,7 +42,7 @@ class SharedBytes:
 
 
 class Buffers:
-    """Two states, a slot for each of this rank's shards, the gradients' sum, and its blocks' squared norms.
+    """Two states, a slot for each of this rank's shards, the gradients' sum, and its chunks' squared norms.
 
     An update reads one state and writes the other. So no task writes what it reads, and any can run again.
     In a cluster there is also an inbox, for this rank's range of every rank's gradient.
@@ -78,4 +78,4 @@ class Buffers:
     @classmethod
     def size(cls, parameters: int, shards: int, place: Place) -> int:
         vectors = (7 + len(place.part(shards))) * cls._step(parameters)
-        return 4 * (vectors + math.prod(cls._inbox(parameters, shards, place)) + -(-parameters // BLOCK))
+        return 4 * (vectors + math.prod(cls._inbox(parameters, shards, place)) + -(-parameters // CHUNK))

@@ -3,17 +3,17 @@
 import math
 
 from distgpt.cluster.ranks import Ranks
-from distgpt.runs.checkpoint import Progress
-from distgpt.runs.folder import Tell
+from distgpt.errors import Logger
+from distgpt.optim.schedule import Progress
 
 DOMINANT, MODEST = 0.5, 0.2
-FEWEST_STEPS = 10  # to judge by. The first ones also open the connections.
+MIN_STEPS = 10  # to judge by. The first ones also open the connections.
 
 
 class Traffic:
-    def __init__(self, ranks: Ranks, progress: Progress, batch: int, tell: Tell) -> None:
-        self.ranks, self.batch, self.tell = ranks, batch, tell
-        self._judged_from: float = progress.step + FEWEST_STEPS
+    def __init__(self, ranks: Ranks, progress: Progress, batch: int, log: Logger) -> None:
+        self.ranks, self.batch, self.log = ranks, batch, log
+        self._judged_from: float = progress.step + MIN_STEPS
         self._seconds, self._network = progress.seconds, ranks.network_seconds
 
     def measure(self, progress: Progress) -> dict[str, float]:
@@ -27,7 +27,7 @@ class Traffic:
             self._judged_from = math.inf
             # A step moves the same bytes whatever its batch, so only its computing grows.
             times = round(share / (1 - share) * (1 - MODEST) / MODEST)
-            self.tell(
+            self.log(
                 f"The network takes {share:.0%} of each step. A new run with a larger batch, about "
                 f"--batch {times * self.batch}, would bring that to {MODEST:.0%}. Fewer ranks also help, "
                 "and are the better cure for a small text, which a larger batch trains worse."

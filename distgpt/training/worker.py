@@ -9,10 +9,11 @@ from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 from typing import Any
 
-from distgpt import linux
+from distgpt.errors import describe_model_fault
+from distgpt.system import linux
+from distgpt.system.signals import leave_to_server
 from distgpt.training.shared import SharedBytes
-from distgpt.training.signals import leave_to_server
-from distgpt.training.tasks import Tasks
+from distgpt.training.tasks import Task, TaskContext
 
 AWAKE_SECONDS = 0.003
 ONE_THREAD = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -25,22 +26,25 @@ def work(pipe: Connection[Any, Any], job: SharedBytes, memory: SharedBytes) -> N
     threading.Thread(target=_follow_parent, daemon=True).start()
     os.environ.update(dict.fromkeys(ONE_THREAD, "1"))
     try:
-        tasks = Tasks(pickle.loads(job.view()), memory)
-        with tasks.engine.one_thread():
+        context = TaskContext(pickle.loads(job.view()), memory)
+        with context.engine.one_thread():
             result = None
             while True:
                 pipe.send_bytes(pickle.dumps((True, result)))
-                _stay_awake(pipe)
-                name, *arguments = pickle.loads(pipe.recv_bytes())
-                result = getattr(tasks, name)(*arguments)
+                _spin_briefly(pipe)
+                task: Task[object] = pickle.loads(pipe.recv_bytes())
+                result = task.run(context)
     except Exception as error:
         try:
-            pipe.send((False, f"{type(error).__name__}: {error}"[:500]))
+            fault = describe_model_fault(error)
+            pipe.send(
+                (False, (f"an error in {fault}" if fault else f"{type(error).__name__}: {error}")[:500])
+            )
         finally:  # Also if the server has gone, which is then what the error was about.
             os._exit(1)
 
 
-def _stay_awake(pipe: Connection[Any, Any]) -> None:
+def _spin_briefly(pipe: Connection[Any, Any]) -> None:
     """The next task is usually moments away, and waking a sleeping CPU takes longer than a small step."""
     if hasattr(select, "poll") and hasattr(os, "sched_yield"):
         poll, until = select.poll(), time.perf_counter() + AWAKE_SECONDS

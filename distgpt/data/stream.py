@@ -1,0 +1,116 @@
+"""A stream is a file of 16-bit token ids: `<BOS> text <EOS>`, document after document."""
+
+import mmap
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from distgpt.data.matching import IGNORED, pieces
+from distgpt.data.vocabulary import Vocabulary
+from distgpt.errors import DistgptError
+
+_TOKEN_BYTES = 2
+CHUNK_TOKENS = 1 << 16
+
+# Text is tokenised without a loop in Python: `str.translate` turns each character into the one whose
+# code is its id, and UTF-16 writes those codes as 16-bit numbers.
+_NATIVE_UTF16 = "utf-16-le" if sys.byteorder == "little" else "utf-16-be"
+# Two characters that text cannot hold once it is read stand in for the markers.
+_BOS, _EOS = "\0", "\r"
+
+
+@dataclass(frozen=True)
+class Stream:
+    path: Path
+    length: int
+    """In tokens."""
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        return cls(path, path.stat().st_size // _TOKEN_BYTES)
+
+    def open(self) -> memoryview:
+        """The ids, mapped read-only: all processes share one copy, and it need not fit in memory."""
+        try:
+            with self.path.open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), self.length * _TOKEN_BYTES, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise DistgptError(
+                f"Cannot open the cached tokens in {self.path} ({error}). The next start makes them again."
+            ) from None
+        return memoryview(mapped).cast("H")
+
+    def chunks(self) -> Iterator[str]:
+        """The ids, `ids_as_str`, a chunk at a time."""
+        with self.path.open("rb") as file:
+            while chunk := file.read(CHUNK_TOKENS * _TOKEN_BYTES):
+                yield ids_as_str(memoryview(chunk).cast("H"))
+
+    def documents(self, vocabulary: Vocabulary) -> Iterator[str]:
+        """Each one `ids_as_str`, with its <BOS> and without its <EOS>. For streams of short documents."""
+        unfinished = ""
+        for chunk in self.chunks():
+            *documents, unfinished = (unfinished + chunk).split(chr(vocabulary.eos))
+            yield from documents
+
+    def copy_without(self, ranges: Sequence[tuple[int, int]], file: BinaryIO, vocabulary: Vocabulary) -> None:
+        """The markers within the ranges stay, unless that leaves a blank document."""
+        bos, eos = (re.escape(chr(marker)) for marker in (vocabulary.bos, vocabulary.eos))
+        blanks = re.escape(
+            ids_as_str([vocabulary.ids[c] for c in IGNORED if c.isspace() and c in vocabulary.ids])
+        )
+        blank_start = f"{bos}[{blanks}]*" if blanks else bos
+        waiting = ""  # The start of a document that may yet turn out blank.
+        for is_cut, piece in pieces(self.chunks(), ranges):
+            kept = "".join(re.findall(f"{bos}|{eos}", piece)) if is_cut else piece
+            kept = re.sub(blank_start + eos, "", waiting + kept)
+            waiting = found[0] if (found := re.search(blank_start + r"\Z", kept)) else ""
+            file.write(kept.removesuffix(waiting).encode(_NATIVE_UTF16, "surrogatepass"))
+
+
+def ids_as_str(ids: Sequence[int]) -> str:
+    """Token ids as a `str` whose code points are those ids, so that Python's fast string methods apply."""
+    if isinstance(ids, memoryview):
+        text = str(ids, _NATIVE_UTF16, "surrogatepass")
+        if len(text) == len(ids):  # Otherwise the vocabulary is so large that two ids passed for a pair.
+            return text
+    return "".join(map(chr, ids))
+
+
+class StreamWriter:
+    """Writes documents made of `characters`. Those that the vocabulary lacks are left out and counted."""
+
+    def __init__(self, file: BinaryIO, vocabulary: Vocabulary, characters: str) -> None:
+        self.left_out = 0
+        self._file = file
+        self._ids = {ord(character): vocabulary.ids.get(character) for character in characters}
+        self._ids |= {ord(_BOS): vocabulary.bos, ord(_EOS): vocabulary.eos}
+        self._in_document = False
+
+    def write(self, text: str) -> None:
+        """Add to the current document, or begin one."""
+        if text:
+            self._write(text if self._in_document else _BOS + text)
+            self._in_document = True
+
+    def end_document(self) -> None:
+        if self._in_document:
+            self._write(_EOS)
+            self._in_document = False
+
+    def write_document(self, chunks: Iterable[str]) -> None:
+        for chunk in chunks:
+            self.write(chunk)
+        self.end_document()
+
+    def write_documents(self, documents: Sequence[str]) -> None:
+        if documents:
+            self._write(_BOS + (_EOS + _BOS).join(documents) + _EOS)
+
+    def _write(self, text: str) -> None:
+        ids = text.translate(self._ids)
+        self.left_out += len(text) - len(ids)
+        self._file.write(ids.encode(_NATIVE_UTF16, "surrogatepass"))

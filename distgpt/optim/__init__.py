@@ -1,0 +1,1 @@
+"""The optimizer: Adam, and the schedule of its learning rate."""

@@ -1,0 +1,81 @@
+"""--init-from: a new run that starts from the weights of another."""
+
+from typing import Any
+
+from distgpt.data.corpus import Corpus
+from distgpt.data.matching import Ranges, total
+from distgpt.data.repeats import find_overlap, find_shared_lines
+from distgpt.errors import InputError, Logger
+from distgpt.model.matrix import Floats, row
+from distgpt.model.parameters import Shape, named_matrices
+from distgpt.options import flag
+from distgpt.runs.checkpoint import Checkpoint, Description, Parent
+from distgpt.runs.text import corpus_of, same_corpus
+
+SHAPE = ("arch", "layers", "heads", "width", "context")
+TEXT = ("lines", "clean", "holdout")  # Not the encoding: that belongs to the parent's files.
+MIN_SCORED = 1000  # tokens, or a tenth of the held-out text if that is less
+NEGLIGIBLE = 0.01  # of the held-out text
+
+
+def inherited_settings(parent: Description, typed: dict[str, Any]) -> dict[str, Any]:
+    """The typed options, over the parent's shape and text options."""
+    stored = vars(parent.settings)
+    # Only a table of positions ties the weights to the context.
+    for name in SHAPE if parent.shape.architecture.learned_positions else SHAPE[:-1]:
+        if typed.get(name, stored[name]) != stored[name]:
+            raise InputError(
+                f"The model of --init-from has {flag(name)} {stored[name]}, which cannot change."
+            )
+    if typed.get("preset") not in (None, stored["preset"]):
+        raise InputError("--init-from gives the shape, so leave --preset out.")
+    has_same_files = typed.get("data") == stored["data"]
+    return {name: stored[name] for name in (*SHAPE, *TEXT, *["encoding"] * has_same_files)} | typed
+
+
+def corpus_for_child(given: dict[str, Any], parent: Checkpoint, log: Logger) -> tuple[Corpus, Parent]:
+    """The new run's text, scored only where the parent has not trained on it, if that can be arranged."""
+    stored = parent.description
+    corpus = corpus_of(given, stored.vocabulary)
+    if corpus.fingerprint == stored.fingerprint:
+        lineage = stored.parent or Parent(True, ())
+    else:
+        lineage = _compared_with_parent(corpus, given, parent, log)
+    if lineage.unscored:
+        log(f"Earlier training saw {total(lineage.unscored):,} of the held-out tokens. They are not scored.")
+        corpus = corpus_of(given, stored.vocabulary, unscored=lineage.unscored)
+    return corpus, lineage
+
+
+def _compared_with_parent(corpus: Corpus, given: dict[str, Any], parent: Checkpoint, log: Logger) -> Parent:
+    no_contest = "so it does not compete for the best checkpoint."
+    try:
+        seen = _seen_by(parent, corpus, given.get("lines", False))
+    except InputError:
+        log(
+            f"The parent's text has moved or changed. It may have trained on this held-out text, {no_contest}"
+        )
+        return Parent(False, ())
+    held_out = corpus.validation.length
+    is_exact = given.get("val_data") or (given.get("holdout") == "tail" and not given.get("lines"))
+    if not is_exact and held_out - total(seen) >= min(MIN_SCORED, held_out / 10):
+        return Parent(True, tuple(seen))
+    if total(seen) > NEGLIGIBLE * held_out:
+        log(f"The parent has trained on {total(seen) / held_out:.0%} of this held-out text, {no_contest}")
+    return Parent(total(seen) <= NEGLIGIBLE * held_out, ())
+
+
+def _seen_by(parent: Checkpoint, corpus: Corpus, lines: bool) -> Ranges:
+    """The held-out tokens that are in the parent's training text. Both have the parent's ids."""
+    trained = same_corpus(parent.description, parent.path).train
+    if lines and parent.description.settings.lines:
+        return find_shared_lines(trained, corpus.validation, corpus.vocabulary)
+    return find_overlap(trained, corpus.validation, corpus.vocabulary, trained.path.parent).held_out
+
+
+def inherit_weights(weights: Floats, shape: Shape, parent: Checkpoint) -> None:
+    """Overwrite all that the parent has. New characters keep their drawn rows and columns."""
+    new = named_matrices(weights, shape)
+    for name, old in named_matrices(parent.state.weights, parent.description.shape).items():
+        for i in range(old.rows):
+            row(new[name], i)[: old.cols] = row(old, i)

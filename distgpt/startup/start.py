@@ -1,0 +1,170 @@
+"""Getting a run ready: a new one, or one from a checkpoint. Refusals come before anything is written."""
+
+import os
+from copy import replace
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from distgpt.cluster.agreement import PER_RANK
+from distgpt.cluster.launcher import launcher
+from distgpt.cluster.ranks import Ranks
+from distgpt.data.corpus import Corpus
+from distgpt.data.sources import NEW
+from distgpt.engine.engines import load_engine
+from distgpt.engine.probe import probe
+from distgpt.errors import InputError
+from distgpt.model.parameters import parameter_count
+from distgpt.optim.adam import State
+from distgpt.optim.schedule import Progress
+from distgpt.runs.checkpoint import Checkpoint, Description, read_description, require_same_model
+from distgpt.runs.folder import RunFolder, find_checkpoint
+from distgpt.runs.text import (
+    built_in_text,
+    corpus_of,
+    describe_files,
+    fine_tuning,
+    same_corpus,
+    settings_here,
+    stored_corpus,
+)
+from distgpt.startup.choosing import choose
+from distgpt.startup.inherit import corpus_for_child, inherited_settings
+from distgpt.startup.resume import continued
+from distgpt.startup.speed import Stopwatch
+from distgpt.system.machine import require_memory, usable_cores, usable_cpus
+from distgpt.training.job import Job, Sampler, require_room
+from distgpt.training.listener import Recorder
+
+MAX_WORKERS_ON_WINDOWS = 60  # It waits on no more pipes at once.
+
+
+@dataclass
+class Start:
+    job: Job
+    description: Description
+    state: State | None  # None for first weights that are yet to be drawn
+    parent: Checkpoint | None = None  # whose weights then replace the drawn ones
+
+
+def own_cores(ranks: Ranks) -> int:
+    return max(1, usable_cores() // ranks.neighbours)
+
+
+def new_run(
+    typed: dict[str, Any],
+    init_from: Path | None,
+    fewest_workers: int,
+    sampler: Sampler | None,
+    recorder: Recorder,
+) -> Start:
+    parent = find_checkpoint(init_from, "best", recorder.note, ("weights",)) if init_from else None
+    given = inherited_settings(parent.description, typed) if parent else typed
+    if "data" not in typed:
+        given = given | {"data": built_in_text(recorder.note), "lines": typed.get("lines", True)}
+    corpus, lineage = corpus_for_child(given, parent, recorder.note) if parent else (corpus_of(given), None)
+    names = (*sorted(typed), *(["sampler"] if sampler else []))
+    given = {"workers": own_cores(recorder.ranks)} | ({"first_context": 0} if sampler else {}) | given
+    # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
+    most_shards = recorder.ranks.place.ranks * fewest_workers
+    stopwatch = Stopwatch(corpus, recorder.ranks.place, recorder.note)
+    settings, choice = choose(given, corpus, most_shards, stopwatch, parent is not None)
+    description = Description(
+        settings,
+        names,
+        corpus.vocabulary,
+        corpus.fingerprint,
+        Progress(),
+        choice,
+        short_documents=corpus.short_documents,
+        parent=lineage,
+    )
+    return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
+
+
+def require_room_to_load(source: Path) -> None:
+    """Goes by the header, as reading the tensors of too large a model would already exhaust the memory."""
+    seen = RunFolder(source).peek() if source.is_dir() else (read_description(source),)
+    if seen:
+        require_memory(4 * len(State._fields) * parameter_count(seen[0].shape), "Use a larger machine.")
+
+
+def resumed_run(
+    checkpoint: Checkpoint, run: Path, typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    description = continued(checkpoint.description, typed, run)
+    if "sampler" in description.typed and sampler is None:
+        raise InputError(
+            f"{run} draws its windows with a sampler, which is never stored. Pass it again, from Python."
+        )
+    settings, ranks = settings_here(description, recorder.note), recorder.ranks.place.ranks
+    settings = replace(settings, workers=_workers_here(description, recorder.ranks))
+    description = replace(description, settings=settings)
+    corpus = same_corpus(description, run)
+    most = min(ranks * settings.workers, settings.batch)
+    if ("workers" in typed or ranks > 1) and most > settings.shards:
+        recorder.note(
+            f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
+        )
+    start = _on_this_machine(description, corpus, checkpoint.state, sampler, recorder)
+    require_same_model(checkpoint, start.job.engine)
+    if any(reason == NEW for _, reason in corpus.skipped):
+        recorder.note(f"To train on the new files too, start a new run: {fine_tuning(settings, run)}")
+    return start
+
+
+def followed_run(
+    description: Description, typed: dict[str, Any], sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    """The run that the leader has described. It has read the text and compiled, so the caches are ready."""
+    own = {name: typed[name] for name in PER_RANK if name in typed}
+    own.setdefault("workers", _workers_here(description, recorder.ranks))
+    settings = replace(description.settings, **own)
+    corpus = stored_corpus(replace(description, settings=settings))
+    if corpus is None:
+        raise InputError(
+            f"Its text in {', '.join(settings.data + settings.val_data)} differs from rank 0's. "
+            "All ranks must read the same text."
+        )
+    job = _job(replace(description, settings=settings), corpus, sampler, recorder)
+    return Start(job, description, None)
+
+
+def _workers_here(description: Description, ranks: Ranks) -> int:
+    """A count that the user did not type may have been chosen for another machine."""
+    settings = description.settings
+    wanted = max(settings.workers, len(ranks.place.part(settings.shards)))
+    return settings.workers if "workers" in description.typed else min(own_cores(ranks), wanted)
+
+
+def _on_this_machine(
+    description: Description, corpus: Corpus, state: State | None, sampler: Sampler | None, recorder: Recorder
+) -> Start:
+    describe_files(corpus, recorder.note, recorder.log_only)
+    job = _job(description, corpus, sampler, recorder)
+    description = replace(description, files=corpus.files, probe=probe(job.settings.arch, job.engine))
+    if description.settings.precision == "auto":  # Any other is kept, also while a CPU lacks it.
+        description = replace(description, settings=job.settings)
+    return Start(job, description, state)
+
+
+def _job(description: Description, corpus: Corpus, sampler: Sampler | None, recorder: Recorder) -> Job:
+    """With this machine's own engine: the ranks of a cluster may have different CPUs."""
+    settings, place, log = description.settings, recorder.ranks.place, partial(recorder.own, "note")
+    if (started := launcher()) and (cpus := usable_cpus()) < settings.workers:
+        log(
+            f"{settings.workers} workers are bound to {cpus} CPU{'s' * (cpus > 1)}. "
+            f"Launch with {started.more_cpus.format(cpus=settings.workers)}, or lower --workers."
+        )
+    if os.name == "nt" and settings.workers > MAX_WORKERS_ON_WINDOWS:
+        raise InputError(f"On Windows, --workers must be at most {MAX_WORKERS_ON_WINDOWS}.")
+    require_room(settings, description.shape, place)
+
+    engine = load_engine(settings.engine, log)
+    precision = engine.resolve_precision(settings.precision, settings.width)
+    if settings.precision not in ("auto", precision):
+        log(f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}.")
+    return Job(
+        replace(settings, precision=precision), corpus, engine, sampler, place, description.first_format
+    )
