@@ -174,3 +174,9 @@ def test_a_stored_lines_can_be_turned_off(lines_run, sentences, tmp_path):
     distgpt("--init-from", lines_run, "--data", sentences, "--no-lines", "--steps", 1, "--run", tmp_path)
     assert "\n" in api.load(tmp_path).vocabulary.ids
     assert "cannot go on without --lines" in distgpt("--resume", lines_run, "--no-lines", status=2).stderr
+
+
+def test_the_built_in_corpus_goes_to_the_cache_if_the_checkout_is_read_only(tmp_path, monkeypatch):
+    (tmp_path / "checkout").touch()  # Nothing can be made below a file, even by root.
+    monkeypatch.setattr("distgpt.runs.text.home", lambda: tmp_path / "checkout")
+    assert api.train(run=tmp_path / "run", steps=1, **QUICK).step == 1

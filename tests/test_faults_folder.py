@@ -79,7 +79,6 @@ def test_the_moved_folder_becomes_a_stopped_run(stage, undisturbed):
     assert outcome(moved) == outcome(stage.run) == outcome(undisturbed())
 
 
-@pytest.mark.xfail(reason="the closing summary is logged at the path that the run began with")
 @pytest.mark.parametrize("at", [15, 40])
 def test_a_new_run_at_its_path_is_left_alone_and_neither_is_lost(stage, undisturbed, sentences, at):
     stage.launch(at=at)
@@ -92,7 +91,6 @@ def test_a_new_run_at_its_path_is_left_alone_and_neither_is_lost(stage, undistur
     assert outcome(f"{stage.run}-2") == outcome(undisturbed())
 
 
-@pytest.mark.xfail(reason="the closing summary is logged at the path that the run began with")
 def test_nor_is_a_live_run_at_its_path_disturbed(stage, undisturbed):
     stage.launch(at=15)
     delete(stage.run)
@@ -154,3 +152,13 @@ def test_the_best_model_is_still_the_one_that_is_sampled(stage):
     delete(stage.run)
     stage.reach(17)
     assert as_json("sample", stage.run, "--seed", 1)["samples"] == before
+
+
+def test_tensorboards_events_follow_the_run(stage):
+    pytest.importorskip("tensorboard")
+    stage.launch("--tensorboard", at=15)
+    delete(stage.run)
+    (stage.run / "tensorboard").mkdir(parents=True)
+    (stage.run / "metrics.jsonl").touch()
+    assert "goes on without" not in stage.end()
+    assert not list(stage.run.glob("tensorboard/*")) and list(stage.folder.glob("run-2/tensorboard/events.*"))

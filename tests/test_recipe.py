@@ -25,8 +25,9 @@ def corpus(tmp_path):
     """Texts of any length: the files are sparse."""
 
     def make(tokens, held_out=None):
-        with (path := tmp_path / str(tokens)).open("wb") as file:
-            file.truncate(2 * tokens)
+        if not (path := tmp_path / str(tokens)).exists():  # Only once, since Windows writes every zero.
+            with path.open("wb") as file:
+                file.truncate(2 * tokens)
         validation = Stream(path, held_out or min(tokens // 9, 200_000))
         return Corpus(VOCABULARY, Stream(path, tokens), validation, "", (), ())
 

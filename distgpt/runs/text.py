@@ -17,7 +17,7 @@ from distgpt.errors import InputError, Logger
 from distgpt.options import command
 from distgpt.runs.checkpoint import Description
 from distgpt.settings import Settings
-from distgpt.system.files import cache_folder, home
+from distgpt.system.files import cache_folder, can_write_in, home
 
 MAX_LISTED = 8
 
@@ -28,7 +28,9 @@ def built_in_path() -> Path:
 
 def built_in_text(log: Logger) -> tuple[str]:
     """The `data` that names the built-in corpus, which is written on first use."""
-    if not (path := built_in_path()).exists():
+    if not (path := built_in_path()).exists() and not can_write_in(path.parent):
+        path = token_cache() / BUILT_IN_NAME
+    if not path.exists():
         log(f"Writing the built-in corpus to {path}.")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_corpus(path)

@@ -52,10 +52,10 @@ def cache_folder(name: str, default: Path) -> Path:
         with suppress(OSError):
             yield _private_temporary_folder() / name
 
-    return next(filter(_can_hold_a_cache, places()), preferred)
+    return next(filter(can_write_in, places()), preferred)
 
 
-def _can_hold_a_cache(folder: Path) -> bool:
+def can_write_in(folder: Path) -> bool:
     """Found by writing, because `os.access` is wrong on Windows and on many network filesystems."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
