@@ -123,4 +123,4 @@ def report(
 ) -> Path:
     """Write one HTML page about a run, finished or not. Returns its path: by default, in the run's folder."""
     model = load(run, checkpoint=checkpoint, engine=engine, tell=tell)
-    return write_report(model, None if out is None else as_path(out, "out"), prompt)
+    return write_report([model], None if out is None else as_path(out, "out"), prompt)

@@ -24,6 +24,14 @@ class Settings:
     data: tuple[str, ...] = text(paths, "text files or folders (default: built-in Portuguese sentences)")
     lines: bool = text(bool, "each line is a document of its own, as in a list of names", False)
     encoding: str = text(str, "of files that have no byte order mark", "utf-8")
+    field: str | None = text(
+        str, "the field of each record that holds its text (default: text)", None, optional=True
+    )
+    template: str | None = text(
+        str, 'joins several fields, as in "Q: {question}\\nA: {answer}"', None, optional=True
+    )
+    separator: str = text(str, "a line that is just this ends a document", "<|endoftext|>")
+    raw: bool = text(bool, "read JSON, CSV and other records as plain text", False)
     clean: bool = text(bool, "straighten quotes and dashes, and tidy spaces and punctuation", False)
     holdout: str = text(
         str, "validate on blocks spread through each file, or on its tail", "spread", choices=HOLDOUTS

@@ -1,5 +1,6 @@
 """The report: one HTML file that needs no network, about a run that may still be training."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from distgpt.errors import InputError, require_extra
@@ -9,10 +10,11 @@ from distgpt.system.files import staged_output
 MARK = b'<meta name="generator" content="distgpt">'
 
 
-def write_report(model: TrainedModel, out: Path | None, prompt: str | None) -> Path:
+def write_report(models: Sequence[TrainedModel], out: Path | None, prompt: str | None) -> Path:
     require_extra("report", "The report", "matplotlib", "jinja2")
     from distgpt.report.page import render
 
+    model = models[0]
     out = out or model.checkpoint.path.parent
     out = out / "report.html" if out.is_dir() else out
     if out.exists() and not _is_replaceable(out):
