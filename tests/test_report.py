@@ -8,10 +8,11 @@ import shutil
 
 import pytest
 from support import distgpt, metrics_of, weights_of
-from trained_runs import MARKUP, QUICK
+from trained_runs import MARKUP, QUICK, SMALL
 
 import distgpt as api
 from distgpt.report.curves import Curves, verdict
+from distgpt.report.writing import write_report
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.journal import append_history, log_event, read_history
 
@@ -140,3 +141,32 @@ def test_samples_of_steps_that_were_lost_are_left_out(tmp_path):
         with (tmp_path / "history.jsonl").open("a") as file:
             file.write('\n{"torn')
     assert [entry["step"] for entry in read_history(tmp_path)] == [0, 5, 7, 10]
+
+
+def compared(folder, *runs, prompt=None):
+    return write_report([api.load(run) for run in runs], folder, prompt).read_text(encoding="utf-8")
+
+
+def test_several_runs_show_both_axes_and_only_what_differs(stream_run, sentences, tmp_path):
+    short = api.train(
+        sentences, run=tmp_path / "a &amp; b", steps=100, eval_every=100, **SMALL | {"width": 16}
+    )
+    page = compared(tmp_path, short, stream_run, prompt="猫")
+    assert "Run 2 has the lowest loss" in page and "a &amp;amp; b" in page and "lacks" in page
+    assert "<th>--width</th><td>16</td><td>32</td>" in page and "--heads" not in page
+    assert all(f"<!-- {text} -->" in curves_of(page) for text in ("tokens", "seconds", "run 1", "run 2"))
+    assert (tmp_path / "comparison.html").exists()
+
+
+def test_it_says_when_held_out_texts_differ_and_not_when_only_training_texts_do(
+    stream_run, sentences, tmp_path
+):
+    runs = []
+    for letter in "Ωж":
+        (text := tmp_path / f"{letter}.txt").write_text(f"{letter} A menina.\n" * 20, encoding="utf-8")
+        runs.append(api.train(text, val_data=sentences, run=tmp_path / letter, steps=1, **QUICK))
+    assert "on the same held-out text" in compared(tmp_path, *runs)
+    page = compared(tmp_path, runs[0], stream_run, runs[1])
+    assert "The held-out texts differ" in page and "1, 3; 2." in page and "lowest loss" not in page
+    text.unlink()
+    assert "may differ" in compared(tmp_path, *runs)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from distgpt.runs.journal import whole_records
 
-Curve = list[tuple[int, float]]  # (step, value)
+Curve = list[tuple[float, float]]  # (step, value), unless another axis is asked for
 
 NOISE = 0.005  # A smaller share of the loss is no change.
 WIDE_GAP = 1.2  # validation loss over training loss
@@ -26,7 +26,8 @@ class Curves:
     speed: Curve  # tokens a second, since the record before
 
 
-def read_curves(metrics: Path, last_step: float = math.inf) -> Curves:
+def read_curves(metrics: Path, last_step: float = math.inf, axis: str = "step") -> Curves:
+    """`axis` is the key that the curves go by: `step`, `tokens` or `seconds`."""
     curves: dict[str, Curve] = {name: [] for name in ("loss", "val_loss", "lr", "grad_norm", "speed")}
     tokens, seconds = 0, 0.0
     for record, _ in whole_records(metrics):
@@ -37,8 +38,8 @@ def read_curves(metrics: Path, last_step: float = math.inf) -> Curves:
                 record["speed"] = (record["tokens"] - tokens) / (record["seconds"] - seconds)
             tokens, seconds = record["tokens"], record["seconds"]
         for name, curve in curves.items():
-            if _is_number(record.get(name)):
-                curve.append((record["step"], record[name]))
+            if _is_number(record.get(name)) and _is_number(record.get(axis)):
+                curve.append((record[axis], record[name]))
     return Curves(**curves)
 
 

@@ -1,7 +1,6 @@
 """Gathers what the report says, and fills in `page.html`."""
 
 import math
-from importlib import resources
 from typing import Any
 
 import jinja2
@@ -27,9 +26,7 @@ MAX_MAPS, MAX_SAMPLES, MAX_EVENTS = 64, 12, 40
 def render(model: TrainedModel, prompt: str | None) -> str:
     description, folder = model.checkpoint.description, RunFolder(model.checkpoint.path.parent)
     status = status_of(model.run, model.log)
-    # One checkpoint file gets the run's records up to its step, and none if it was copied out of its run.
-    is_in_run = model.checkpoint.path == folder.file_of(description.progress.step)
-    last_step = math.inf if model.run.is_dir() else description.progress.step if is_in_run else -1
+    last_step = last_recorded_step(model)
     curves = read_curves(folder.metrics, last_step)
     history = [entry for entry in read_history(folder.path) if entry["step"] <= last_step]
     events = [entry for entry in read_entries(folder.events) if entry["step"] <= last_step]
@@ -48,7 +45,7 @@ def render(model: TrainedModel, prompt: str | None) -> str:
     launches = [entry for entry in history if entry["kind"] == "launch"]
     newest = find_checkpoint(model.run, "last", silent).description
 
-    return _template().render(
+    return template("page.html").render(
         name=model.run.resolve().name,
         status=status,
         settings=newest.settings,
@@ -67,6 +64,12 @@ def render(model: TrainedModel, prompt: str | None) -> str:
         reproduction=reproduction(newest, launches, model.run),
         **_writing(model, _held_out_prompt(model) if prompt is None else prompt),
     )
+
+
+def last_recorded_step(model: TrainedModel) -> float:
+    """One checkpoint file gets the run's records up to its step, and none if it was copied out of its run."""
+    path, step = model.checkpoint.path, model.checkpoint.description.progress.step
+    return math.inf if model.run.is_dir() else step if path == RunFolder(path.parent).file_of(step) else -1
 
 
 def _held_out_prompt(model: TrainedModel) -> str:
@@ -115,12 +118,13 @@ def _spread[Item](items: list[Item], most: int) -> list[Item]:
     return items if len(items) <= most else [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
 
 
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("distgpt.report", ""),
         autoescape=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # Not a macro's markup
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters["thousands"] = "{:,}".format
-    return environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    return environment.get_template(name)

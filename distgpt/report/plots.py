@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -65,8 +66,35 @@ def curves_picture(curves: Curves, ngram_loss: float | None, marks: Mapping[str,
             draw_marks(axes, marks)
         if main.get_legend_handles_labels()[0]:
             main.legend(loc="lower right", bbox_to_anchor=(1, 0.99), ncols=5, borderaxespad=0)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="svg", metadata={"Date": None})
+        return svg_url(figure)
+
+
+def run_color(number: int) -> str:
+    return to_hex(matplotlib.colormaps["tab10"]((number - 1) % 10))
+
+
+def comparison_picture(by_tokens: Sequence[Curves], by_seconds: Sequence[Curves]) -> str:
+    with matplotlib.style.context(["default", STYLE]):
+        figure = Figure(figsize=(9.5, 4), layout="constrained")
+        left, right = figure.subplots(1, 2, sharey=True)
+        settled = []  # The first steps' high losses would flatten all the rest.
+        for axes, runs, unit in ((left, by_tokens, "tokens"), (right, by_seconds, "seconds")):
+            for number, curves in enumerate(runs, 1):
+                training = draw(axes, curves.loss, run_color(number) + "40", dots=False)
+                validation = draw(axes, curves.val_loss, run_color(number), f"run {number}")
+                settled += [loss for _, loss in training[len(training) // 10 :] + validation]
+            axes.set_xlabel(unit)
+            axes.xaxis.set_major_formatter(EngFormatter(sep="") if unit == "tokens" else "{x:,g}")
+        if settled:
+            fit_losses(left, settled)
+        if left.get_legend_handles_labels()[0]:
+            left.legend()
+        return svg_url(figure)
+
+
+def svg_url(figure: Figure) -> str:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
     return data_url("image/svg+xml", picture)
 
 
@@ -77,18 +105,21 @@ def draw_losses(axes: Axes, curves: Curves, ngram_loss: float | None) -> None:
         axes.axhline(loss, color=GREY, linestyle="--", linewidth=1, label=f"{ORDER}-gram")
     if len(curves.loss) > 10:  # The first steps' high losses would flatten all the rest.
         settled = 0.04 * max(step for step, _ in drawn)
-        losses = [loss for step, loss in drawn if step >= settled] + baseline
-        margin = 0.15 * (max(losses) - min(losses)) + 1e-3
-        axes.set_ylim(max(0.0, min(losses) - margin / 2), max(losses) + margin)
+        fit_losses(axes, [loss for step, loss in drawn if step >= settled] + baseline)
 
 
-def draw(axes: Axes, curve: Curve, color: str, label: str | None = None) -> Curve:
+def fit_losses(axes: Axes, losses: Sequence[float]) -> None:
+    margin = 0.15 * (max(losses) - min(losses)) + 1e-3
+    axes.set_ylim(max(0.0, min(losses) - margin / 2), max(losses) + margin)
+
+
+def draw(axes: Axes, curve: Curve, color: str, label: str | None = None, dots: bool = True) -> Curve:
     """A long curve becomes the means of its stretches, within a band that keeps every spike. Returns them."""
     if not curve:
         return []
     stretches = np.array_split(np.array(curve), min(len(curve), MAX_POINTS))
     steps, means = np.array([stretch.mean(axis=0) for stretch in stretches]).T
-    marker = "o" if len(curve) <= MAX_DOTS else ""
+    marker = "o" if dots and len(curve) <= MAX_DOTS else ""
     axes.plot(steps, means, color=color, linewidth=1.3, marker=marker, markersize=2.5, label=label)
     if len(curve) > MAX_POINTS:
         lows, highs = np.array([(stretch[:, 1].min(), stretch[:, 1].max()) for stretch in stretches]).T

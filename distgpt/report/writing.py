@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs no network, about a run that may still be training."""
+"""Writing the page, about one run or several, without replacing anything but an earlier one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,14 +12,15 @@ MARK = b'<meta name="generator" content="distgpt">'
 
 def write_report(models: Sequence[TrainedModel], out: Path | None, prompt: str | None) -> Path:
     require_extra("report", "The report", "matplotlib", "jinja2")
+    from distgpt.report.comparison import render_comparison
     from distgpt.report.page import render
 
-    model = models[0]
-    out = out or model.checkpoint.path.parent
-    out = out / "report.html" if out.is_dir() else out
+    is_one = len(models) == 1
+    out = out or (models[0].checkpoint.path.parent if is_one else Path())
+    out = out / ("report.html" if is_one else "comparison.html") if out.is_dir() else out
     if out.exists() and not _is_replaceable(out):
         raise InputError(f"{out} already exists, and is not a report. Use another --out.")
-    page = render(model, prompt)
+    page = render(models[0], prompt) if is_one else render_comparison(models, prompt)
     with staged_output(out) as written:
         written.write_text(page, encoding="utf-8")
     return out

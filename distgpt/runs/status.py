@@ -8,6 +8,7 @@ from distgpt.errors import Logger
 from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.owner import read_owner, seems_alive
 from distgpt.settings import Settings
+from distgpt.system.formatting import display_path
 
 
 def seconds_left(settings: Settings, step: int, seconds: float) -> float | None:
@@ -45,3 +46,15 @@ def status_of(run: Path, log: Logger) -> dict[str, Any]:
         "checkpoint": str(checkpoint.path.absolute()),
         "weights_sha256": checkpoint.weights_sha256,
     }
+
+
+def differing_settings(statuses: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """For each setting that is not the same in all runs, each run's value as text."""
+    columns = {name: [status["settings"][name] for status in statuses] for name in statuses[0]["settings"]}
+    return {name: list(map(_as_text, values)) for name, values in columns.items() if len(set(values)) > 1}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(str(display_path(path)) for path in value) or "-"
+    return "-" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
