@@ -16,6 +16,7 @@ from typing import Any
 from distgpt.errors import InputError
 
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+STDIN = "-"  # in place of a path
 
 
 type AnyPath = str | os.PathLike[str]
@@ -30,7 +31,7 @@ def duration(text: str) -> float:
 
 def paths(text: str) -> str:
     """The kind of an option that takes several files or folders."""
-    return os.path.abspath(os.path.expanduser(text))
+    return text if text == STDIN else os.path.abspath(os.path.expanduser(text))
 
 
 @dataclasses.dataclass(frozen=True)

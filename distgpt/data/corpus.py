@@ -21,7 +21,7 @@ from distgpt.data.split import are_short, write_streams
 from distgpt.data.stream import Stream, StreamWriter
 from distgpt.data.survey import Survey, take_survey
 from distgpt.data.vocabulary import Vocabulary
-from distgpt.errors import InputError
+from distgpt.errors import InputError, Logger, silent
 
 __all__ = ["Corpus", "Stream", "TextOptions", "prepare", "prepare_for_scoring"]
 
@@ -109,7 +109,7 @@ def _characters_in(stream: Stream, vocabulary: Vocabulary, options: TextOptions)
 
 
 def prepare_for_scoring(
-    paths: Sequence[Path], options: TextOptions, cache: Path, vocabulary: Vocabulary
+    paths: Sequence[Path], options: TextOptions, cache: Path, vocabulary: Vocabulary, log: Logger = silent
 ) -> tuple[Stream, int]:
     """Tokenise whole files for a trained model. Also count the characters left out as unknown to it."""
     with _surveyed((), paths, options, cache, without_logs) as text:

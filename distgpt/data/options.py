@@ -18,6 +18,14 @@ class TextOptions:
     """Each line that is not blank is a document. Otherwise each file is one."""
     encoding: str = "utf-8"
     """For files that have no byte order mark."""
+    field: str | None = None
+    """The field of a record that holds its text. By default `text`, or the only one."""
+    template: str | None = None
+    """Makes a record's text from several fields, each named in braces."""
+    separator: str = "<|endoftext|>"
+    """In plain text, a line that is just this ends a document. With "", none does."""
+    raw: bool = False
+    """Files of records are read as plain text."""
     clean: bool = False
     """Simplify quotes, dashes, spaces and runs of punctuation."""
     holdout: str = "spread"

@@ -45,6 +45,10 @@ def read_text(path: Path, options: TextOptions) -> Iterator[str]:
 
 def read_lines(path: Path, options: TextOptions) -> Iterator[list[str]]:
     """Batches of the lines that are not blank, without their newlines."""
+    return filter(None, (list(filter(str.strip, lines)) for lines in read_every_line(path, options)))
+
+
+def read_every_line(path: Path, options: TextOptions) -> Iterator[list[str]]:
     unfinished = ""
     for chunk in read_text(path, options):
         lines = (unfinished + chunk).split("\n")
@@ -54,8 +58,7 @@ def read_lines(path: Path, options: TextOptions) -> Iterator[list[str]]:
                 "--lines is for short documents, one a line: leave it out."
             )
         unfinished = lines.pop()
-        if batch := list(filter(str.strip, lines)):
-            yield batch
+        yield lines
 
 
 def _decode(path: Path, encoding: str) -> Iterator[str]:

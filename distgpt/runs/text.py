@@ -14,7 +14,7 @@ from distgpt.data.portuguese import BUILT_IN_NAME, write_corpus
 from distgpt.data.sources import NEW, Selection, every_file, only_listed, without_logs
 from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import InputError, Logger
-from distgpt.options import command
+from distgpt.options import accepted, command
 from distgpt.runs.checkpoint import Description
 from distgpt.settings import Settings
 from distgpt.system.files import cache_folder, can_write_in, home
@@ -45,6 +45,18 @@ def text_options(settings: Mapping[str, Any]) -> TextOptions:
     return TextOptions(
         **{field.name: settings[field.name] for field in fields(TextOptions) if field.name in settings}
     )
+
+
+def options_for_other_text(description: Description, paths: Sequence[Path], **overrides: Any) -> TextOptions:
+    """How `eval` and `score` read --data. An override of None was not given.
+
+    The run's own files are read as they were in training. Others may be saved in another way.
+    """
+    settings = description.settings
+    given = accepted(Settings, {name: value for name, value in overrides.items() if value is not None})
+    own = [Path(path) for path in settings.data + settings.val_data]
+    is_own = all(any(map(path.is_relative_to, own)) for path in paths)
+    return text_options(vars(settings) | ({} if is_own else {"encoding": "utf-8"}) | given)
 
 
 def corpus_of(
