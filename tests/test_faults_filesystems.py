@@ -17,7 +17,7 @@ from distgpt.engine import compiled
 from distgpt.engine.target import this_machine
 from distgpt.startup.session import run_training
 from distgpt.system import caching
-from distgpt.system.files import CACHE_VARIABLE, cache_folder, staged
+from distgpt.system.files import CACHE_VARIABLE, cache_folder, staged, staged_output
 
 # It dies holding the lease, and also the marker file that earlier releases left.
 DEAD_HOST = """
@@ -27,7 +27,7 @@ def flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 fcntl.flock, socket.gethostname = flock, lambda: "node-7"
 import filelock
-from distgpt import caching
+from distgpt.system import caching
 caching.LEASE_SECONDS = 0.3
 cache = Path(sys.argv[1])
 with caching.locked(cache), filelock.SoftFileLock(cache / "marker"):
@@ -103,11 +103,10 @@ def test_a_failed_write_leaves_the_old_file_and_writers_may_overlap(tmp_path):
 
 def test_a_result_is_never_staged_in_a_private_folder(tmp_path, monkeypatch):
     """On Windows, mode 0o700 gives an access list that the folder's contents inherit and keep."""
-    from distgpt.cli import output
 
     modes = []
     monkeypatch.setattr(os, "mkdir", lambda path, mode, real=os.mkdir: (modes.append(mode), real(path, mode)))
-    with output.staged(tmp_path / "export") as written:
+    with staged_output(tmp_path / "export") as written:
         written.mkdir()
         (written / "config.json").touch()
     assert set(modes) == {0o777} and (tmp_path / "export" / "config.json").exists()

@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 # The long sequence has several blocks of queries.
 CASES = [
-    Case(arch, *rest) for rest in ((0.0, [4, 1]), (0.25, [3]), (0.0, [34], False)) for arch in ARCHITECTURES
+    Case(arch, *rest) for rest in ((0.0, [4, 2]), (0.25, [3]), (0.0, [34], False)) for arch in ARCHITECTURES
 ]
 
 

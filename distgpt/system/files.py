@@ -31,7 +31,7 @@ NO_FILE_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 def home() -> Path:
     """The folder that holds `data/` and `checkpoints/`: the checkout, or else the current folder."""
-    root = Path(__file__).resolve().parent.parent
+    root = Path(__file__).resolve().parents[2]
     return root if (root / "launch.py").is_file() and (root / "pyproject.toml").is_file() else Path.cwd()
 
 
