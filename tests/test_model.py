@@ -197,7 +197,9 @@ def test_the_model_imports_only_the_standard_library():
                 for name in (
                     [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
                 ):
-                    assert name.startswith("distgpt.model") or name in sys.stdlib_module_names, (path, name)
+                    assert (
+                        name.startswith("distgpt.model") or name.partition(".")[0] in sys.stdlib_module_names
+                    ), (path, name)
 
 
 @pytest.mark.parametrize(("width", "heads"), [(64, 4), (160, 5)])

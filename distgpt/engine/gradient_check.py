@@ -42,9 +42,10 @@ class Case(NamedTuple):
         return f"--arch {self.arch} --dropout {self.dropout:g}, on {max(self.lengths)} tokens"
 
 
-# The long sequence has several blocks of queries.
+# The first cases have one sequence: in a very short second one, a faulty layer may have no slope to miss.
+# The last have two, and several blocks of queries.
 CASES = [
-    Case(arch, *rest) for rest in ((0.0, [4, 2]), (0.25, [3]), (0.0, [34], False)) for arch in ARCHITECTURES
+    Case(arch, *rest) for rest in ((0.0, [5]), (0.25, [4]), (0.0, [34, 3], False)) for arch in ARCHITECTURES
 ]
 
 
