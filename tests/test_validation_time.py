@@ -3,15 +3,16 @@
 from itertools import pairwise
 
 import pytest
+from models import shape_of
 from support import as_json, metrics_of
 
 import distgpt as api
 from distgpt.data.portuguese import write_corpus
 from distgpt.inference.scoring import open_text, split_text, subset_tasks
-from distgpt.model.parameters import Shape
 from distgpt.runs.text import corpus_of
 from distgpt.startup.speed import Stopwatch
 from distgpt.training.pool import Pool
+from distgpt.training.tasks import ComputeGradient, Score
 from distgpt.training.watchdog import Clock
 
 SHAPE = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 16, "workers": 1}
@@ -31,9 +32,9 @@ def clock(monkeypatch):
     spent, run = [], Pool.run
 
     def counted(pool, tasks):
-        for name, _, *arguments in tasks:
-            tokens = sum(stop - start for start, stop in arguments) if name == "score" else 0
-            spent.append(TOKEN_SECONDS * tokens + STEP_SECONDS * (name == "gradient"))
+        for task in tasks:
+            tokens = sum(stop - start for start, stop in task.ranges) if isinstance(task, Score) else 0
+            spent.append(TOKEN_SECONDS * tokens + STEP_SECONDS * isinstance(task, ComputeGradient))
         return run(pool, tasks)
 
     monkeypatch.setattr(Pool, "run", counted)
@@ -71,7 +72,7 @@ def test_the_subset_lasts_through_a_resume_and_scores_the_parent(sentences, held
 @pytest.mark.parametrize("tokens", [1, 3000, 60_000])
 def test_a_subset_is_spread_over_the_text_and_cut_where_sequences_begin(held, compiled, lines, tokens):
     corpus = corpus_of({"data": (held,), "lines": lines})
-    text, shape = open_text(corpus.train, corpus.vocabulary), Shape(True, 1, 2, 16, 16, 60)
+    text, shape = open_text(corpus.train, corpus.vocabulary), shape_of("rope", 1, 2, 16, 16, 60)
     ranges = [part for task in subset_tasks(compiled, text, shape, tokens) for part in task]
     assert sum(stop - start for start, stop in ranges) == pytest.approx(tokens, rel=0.05, abs=256)
     assert set(ranges) <= set(split_text(compiled, text, 0, text.length, 256, 16))
