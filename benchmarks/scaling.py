@@ -17,6 +17,7 @@ from harness import SHAPES, Peer, Training, Workload, alternate, machine, new_fo
 from distgpt.model.parameters import parameter_count
 from distgpt.startup.session import run_training
 from distgpt.training.pool import Pool
+from distgpt.training.tasks import ComputeGradient
 
 SECONDS = {"small": 3, "medium": 6}
 
@@ -89,10 +90,10 @@ def phases(load: Workload, shards: int, workers: int, steps: int) -> tuple[dict[
     times, marks, run = collections.defaultdict(list), [], Pool.run
 
     def timed(pool: Pool, tasks: list[Any]) -> Any:
-        if tasks[0][0] == "gradient":
+        if isinstance(tasks[0], ComputeGradient):
             marks.append((time.perf_counter(), time.process_time()))
         began, results = time.perf_counter(), run(pool, tasks)
-        times[tasks[0][0]].append(time.perf_counter() - began)
+        times[type(tasks[0]).__name__].append(time.perf_counter() - began)
         return results
 
     shape = {name: getattr(load, name) for name in ("layers", "heads", "width", "context", "batch")}
@@ -120,7 +121,7 @@ def predicted() -> None:
             load = SHAPES[name].but(batch=-(-SHAPES[name].batch // cores) * cores)
             seconds, parameters = phases(load, shards=cores, workers=1, steps=steps)
             # With all cores the server sends as many update tasks as gradient tasks.
-            parts = seconds["gradient"] / cores, seconds["update"] / cores, 2 * seconds["server"]
+            parts = seconds["ComputeGradient"] / cores, seconds["Update"] / cores, 2 * seconds["server"]
             traffic = 4 * parameters * (4 * cores + 6) / sum(parts)
             speed = load.batch * load.context / sum(parts)
             row(

@@ -130,43 +130,48 @@ class Library:
         self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._loader.finalize_object()
-        self._entries: dict[Kernel, tuple[Any, struct.Struct]] = {}
+        self._entries: dict[Kernel, tuple[Any, list[struct.Struct]]] = {}
 
     def function(self, kernel: Kernel) -> Kernel:
         """The compiled twin of a kernel: the same arguments, and the same result."""
-        entry, slots = self._entry(kernel)
+        entry, layouts = self._entry(kernel)
         returns = kernel.__annotations__["return"]
         result_type = ctypes.c_double if returns is float else ctypes.c_int64
-        # Most named tuples come again and again. So for each parameter, remember their numbers by their id.
-        caches: list[dict[int, tuple[Any, list[float], list[Any]]]] = [
-            {} for _ in range(kernel.__code__.co_argcount)
-        ]
+        # Most named tuples come again and again. So for each parameter, remember their bytes by their id.
+        caches: list[dict[int, tuple[bytes, Any, list[Any]]]] = [{} for _ in layouts]
 
         def call(*arguments: Any) -> Any:
-            numbers, result = list[float](), result_type()
-            for argument, cache in zip(arguments, caches, strict=True):
-                if isinstance(argument, tuple):
-                    if (known := cache.get(id(argument))) is None:
-                        if len(cache) >= MAX_CACHED_ARGUMENTS:
-                            cache.clear()
-                        tables: list[Any] = []
-                        known = cache[id(argument)] = argument, _numbers(argument, [], tables), tables
-                    numbers += known[1]
+            packed, result = [], result_type()
+            for argument, layout, cache in zip(arguments, layouts, caches, strict=True):
+                if known := cache.get(id(argument)):
+                    packed.append(known[0])
+                elif isinstance(argument, tuple):
+                    if len(cache) >= MAX_CACHED_ARGUMENTS:
+                        cache.clear()
+                    tables: list[Any] = []
+                    packed.append(layout.pack(*_numbers(argument, [], tables)))
+                    cache[id(argument)] = packed[-1], argument, tables
                 else:
-                    numbers.append(address_of(argument) if type(argument) is memoryview else argument)
-            if entry(ctypes.byref(result), slots.pack(*numbers)):
+                    packed.append(
+                        layout.pack(address_of(argument) if type(argument) is memoryview else argument)
+                    )
+            if entry(ctypes.byref(result), b"".join(packed)):
                 raise RuntimeError(f"The compiled {kernel.__name__} raised an exception.")
             return result.value if returns else None
 
         return call
 
-    def _entry(self, kernel: Kernel) -> tuple[Any, struct.Struct]:
+    def _entry(self, kernel: Kernel) -> tuple[Any, list[struct.Struct]]:
+        """The function's machine code, and how each of its arguments is packed."""
         if kernel not in self._entries:
             prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
             entry: Any = prototype(self._loader.get_function_address(f"distgpt_{kernel.__name__}"))
             entry.loader = self._loader  # The machine code lives as long as its loader.
-            formats = ("d" if kind is float else "q" for kind in flattened(parameter_types(kernel)))
-            self._entries[kernel] = entry, struct.Struct("".join(formats))
+            formats = (
+                ["d" if leaf is float else "q" for leaf in flattened([kind])]
+                for kind in parameter_types(kernel)
+            )
+            self._entries[kernel] = entry, [struct.Struct("".join(letters)) for letters in formats]
         return self._entries[kernel]
 
 
