@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import safetensors
 from processes import flip_bit, posix, status
-from support import as_json, distgpt, metrics_of
+from support import TINY, as_json, distgpt, metrics_of
 
 from distgpt.errors import InputError
 from distgpt.optim.adam import State
@@ -138,3 +138,15 @@ def test_other_programs_files_are_refused_and_never_executed(path, tmp_path):
 def test_a_named_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert "not a regular file" in distgpt("status", tmp_path / "pipe", status=2).stderr
+
+
+def test_stored_names_do_not_follow_a_rename_in_the_code(sentences, tmp_path):
+    distgpt("--data", sentences, *TINY, "--steps", 1, "--workers", 1, "--run", tmp_path)
+    found = []
+    for path in (next(tmp_path.glob("*.safetensors")), FORMAT_2 / "run" / STORED.name):
+        copy = Path(shutil.copyfile(path, tmp_path / "copy"))
+        edit(
+            copy,
+            lambda header, stored: found.append([header, stored, stored["settings"], stored["progress"]]),
+        )
+    assert all(released.keys() <= ours.keys() for ours, released in zip(*found, strict=True))

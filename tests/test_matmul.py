@@ -117,12 +117,13 @@ def test_products_larger_than_every_block(path):
         assert error.std() <= TOLERANCE[precision] / min(k, 25) ** 0.5, (m, k, n)
 
 
-def test_the_factors_really_are_rounded(path):
+def test_the_factors_are_rounded_to_their_precision_and_no_other(path):
     engine, precision = path
     rng = random.Random(3)
     a, b, before, _, lengths = random_case(rng, 64, 64, 64)
     error = (multiply(engine[matmul], precision, a, b, before, False, rng) - a.astype("d") @ b) / lengths
-    assert error.std() > {"fp32": 0, "bf16": 1e-4, "int8": 5e-4}[precision]
+    low, high = {"fp32": (1e-9, 1e-6), "bf16": (1e-4, 5e-4), "int8": (5e-4, 3e-3)}[precision]
+    assert low < error.std() < high
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
