@@ -9,7 +9,7 @@ from distgpt.cli.attention import drawing
 
 pytest_plugins = ["trained_runs"]
 
-PROMPT = "A irmã não comeu o bolo porque já era noite"  # longer than one band of queries
+PROMPT = "A irmã não comeu o bolo porque já era noite"  # longer than one block of queries
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ Workers load the finished object file with llvmlite alone, so they never pay for
 __lazy_modules__ = ["platformdirs", "scipy.linalg"]
 
 import ctypes
+import operator
 import os
 import struct
 import subprocess
 import sys
 from array import array
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,16 @@ import llvmlite.binding as llvm
 import platformdirs
 from scipy.linalg import cython_blas
 
-from distgpt.engine.kernels import KERNELS, Kernel, dependencies, flattened, parameter_types, type_signature
+from distgpt.engine.kernels import (
+    KERNELS,
+    Kernel,
+    dependencies,
+    flattened,
+    is_named_tuple,
+    item_format,
+    parameter_types,
+    type_signature,
+)
 from distgpt.engine.target import Target
 from distgpt.errors import DistgptError
 from distgpt.system import linux
@@ -30,6 +41,7 @@ from distgpt.system.files import CACHE_VARIABLE, cache_folder, preferred_cache_f
 PACKAGE = Path(__file__).resolve().parent.parent
 DIAGNOSED = 3  # The compiling process exits so if its output is a message for the user.
 MAX_CACHED_ARGUMENTS = 128
+ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # See `build.write_entry`.
 
 
 def target_machine(target: Target) -> Any:
@@ -130,49 +142,49 @@ class Library:
         self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._loader.finalize_object()
-        self._entries: dict[Kernel, tuple[Any, list[struct.Struct]]] = {}
 
     def function(self, kernel: Kernel) -> Kernel:
         """The compiled twin of a kernel: the same arguments, and the same result."""
-        entry, layouts = self._entry(kernel)
+        entry: Any = ENTRY(self._loader.get_function_address(f"distgpt_{kernel.__name__}"))
+        entry.loader = self._loader  # The machine code lives as long as its loader.
+        packers = [_packer(kind) for kind in parameter_types(kernel)]
         returns = kernel.__annotations__["return"]
         result_type = ctypes.c_double if returns is float else ctypes.c_int64
-        # Most named tuples come again and again. So for each parameter, remember their bytes by their id.
-        caches: list[dict[int, tuple[bytes, Any, list[Any]]]] = [{} for _ in layouts]
 
         def call(*arguments: Any) -> Any:
-            packed, result = [], result_type()
-            for argument, layout, cache in zip(arguments, layouts, caches, strict=True):
-                if known := cache.get(id(argument)):
-                    packed.append(known[0])
-                elif isinstance(argument, tuple):
-                    if len(cache) >= MAX_CACHED_ARGUMENTS:
-                        cache.clear()
-                    tables: list[Any] = []
-                    packed.append(layout.pack(*_numbers(argument, [], tables)))
-                    cache[id(argument)] = packed[-1], argument, tables
-                else:
-                    packed.append(
-                        layout.pack(address_of(argument) if type(argument) is memoryview else argument)
-                    )
-            if entry(ctypes.byref(result), b"".join(packed)):
+            result = result_type()
+            if entry(ctypes.byref(result), b"".join(map(operator.call, packers, arguments, strict=True))):
                 raise RuntimeError(f"The compiled {kernel.__name__} raised an exception.")
             return result.value if returns else None
 
         return call
 
-    def _entry(self, kernel: Kernel) -> tuple[Any, list[struct.Struct]]:
-        """The function's machine code, and how each of its arguments is packed."""
-        if kernel not in self._entries:
-            prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
-            entry: Any = prototype(self._loader.get_function_address(f"distgpt_{kernel.__name__}"))
-            entry.loader = self._loader  # The machine code lives as long as its loader.
-            formats = (
-                ["d" if leaf is float else "q" for leaf in flattened([kind])]
-                for kind in parameter_types(kernel)
-            )
-            self._entries[kernel] = entry, [struct.Struct("".join(letters)) for letters in formats]
-        return self._entries[kernel]
+
+@cache
+def _layout(kind: Any) -> struct.Struct:
+    return struct.Struct("".join("d" if leaf is float else "q" for leaf in flattened([kind])))
+
+
+def _packer(kind: Any) -> Callable[[Any], bytes]:
+    """From an argument of this type to the bytes that the machine code reads: eight for each number."""
+    pack = _layout(kind).pack
+    if item_format(kind):
+        return lambda buffer: pack(address_of(buffer))
+    if not is_named_tuple(kind):
+        return pack
+
+    # Most named tuples come again and again. Each is kept with its bytes, so that its id stays its own.
+    packed: dict[int, tuple[bytes, Any, list[Any]]] = {}
+
+    def pack_tuple(argument: Any) -> bytes:
+        if not (known := packed.get(id(argument))):
+            if len(packed) >= MAX_CACHED_ARGUMENTS:
+                packed.clear()
+            tables: list[Any] = []
+            known = packed[id(argument)] = pack(*_numbers(argument, [], tables)), argument, tables
+        return known[0]
+
+    return pack_tuple
 
 
 def _numbers(values: Any, out: list[float], tables: list[Any]) -> list[float]:
