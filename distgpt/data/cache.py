@@ -1,7 +1,7 @@
 """Keeps tokenised text between starts. Nothing in it is trusted until its checksum has been checked.
 
 An entry is a folder named `<origin>-<version>`. The origin is a hash of what the user asked for, and the
-version a hash of the bytes that the files held then.
+version a hash of the bytes that the files held then, and of their formats.
 """
 
 import hashlib
@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from distgpt.data.reading import read_bytes
+from distgpt.data.decompress import read_bytes
 from distgpt.errors import InputError
 from distgpt.system.caching import locked, read_checksummed, write_checksummed
 from distgpt.system.files import CACHE_VARIABLE, remove_staging, staged
 
-FORMAT = 1  # Raise it whenever the same files would give other tokens.
+FORMAT = 2  # Raise it whenever the same files would give other tokens.
 VERSIONS_KEPT = 3  # More than one, because a run may still be training on an earlier version.
 UNUSED_SECONDS = 30 * 24 * 3600
 _NAME_DIGITS = 16
@@ -43,7 +43,7 @@ def _version_of(files: Sequence[Path]) -> str:
     digest = hashlib.sha256(f"{FORMAT} {unicodedata.unidata_version} {sys.byteorder}".encode())
     for path in files:
         content = hashlib.sha256()
-        for chunk in read_bytes(path):
+        for chunk in read_bytes(path, 1 << 16):
             content.update(chunk)
         digest.update(content.digest())
     return digest.hexdigest()[:_NAME_DIGITS]
@@ -83,10 +83,10 @@ class Entry:
 
 
 @contextmanager
-def open_entry(cache: Path, request: object, files: Sequence[Path]) -> Iterator[Entry]:
+def open_entry(cache: Path, request: object, files: Sequence[Path], formats: object) -> Iterator[Entry]:
     """Lock the cache, so that of several processes that start together one writes and the rest reuse."""
     origin, version = name_for(request), _version_of(files)
-    folder = cache.absolute() / f"{origin}-{version}"
+    folder = cache.absolute() / f"{origin}-{name_for([version, formats])}"
     try:
         with locked(cache):
             folder.mkdir(exist_ok=True)

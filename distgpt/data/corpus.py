@@ -1,23 +1,26 @@
 """From a user's files to two streams of tokens, one to train on and one to validate on.
 
-    sources -> reading -> survey                       first pass: which characters, and how many?
-               reading -> repeats -> split -> stream   second pass: deduplicate, split, and write the ids
+    sources -> documents -> survey                       first pass: which characters, and how many?
+               documents -> repeats -> split -> stream   second pass: deduplicate, split, and write the ids
 
 The cache keeps the result of each pass.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from distgpt.data.cache import Entry, digest_of, name_for, open_entry
+from distgpt.data.documents import DocumentReader
+from distgpt.data.formats import record_format
 from distgpt.data.matching import total
 from distgpt.data.options import TextOptions
+from distgpt.data.pipe import PIPED
 from distgpt.data.repeats import find_overlap
 from distgpt.data.sources import Selection, Source, file_list, find_sources, without_logs
-from distgpt.data.split import are_short, write_streams
+from distgpt.data.split import write_streams
 from distgpt.data.stream import Stream, StreamWriter
 from distgpt.data.survey import Survey, take_survey
 from distgpt.data.vocabulary import Vocabulary
@@ -51,6 +54,8 @@ class Corpus:
     """Which files of its folders were read, for `sources.only_listed`."""
     short_documents: bool = False
     repetition: Repetition = field(default_factory=Repetition)
+    notes: tuple[str, ...] = ()
+    """For each file that was read, how: "" if as one plain text."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class _Text:
     survey: Survey
     options: TextOptions
     entry: Entry
+    reader: DocumentReader
 
 
 def prepare(
@@ -79,9 +85,9 @@ def prepare(
     """
     with _surveyed(paths, validation_paths, options, cache, selection) as text:
         need = f"Training needs at least {MIN_CHARACTERS} characters"
-        _require(text.training, MIN_CHARACTERS, need)
+        _require(text.training, text.survey, MIN_CHARACTERS, need)
         if validation_paths:
-            _require(text.validation, 1, "--val-data needs some text")
+            _require(text.validation, text.survey, 1, "--val-data needs some text")
         characters = text.survey.characters
         vocabulary = Vocabulary.of(characters) if vocabulary is None else vocabulary.extended(characters)
         train, validation, record = _tokenise(text, vocabulary, unscored)
@@ -97,7 +103,8 @@ def prepare(
         read=tuple(source.path for source in _used(sources)),
         skipped=tuple((source.path, source.skip) for source in sources if source.skip),
         files=file_list(_used(sources)),
-        short_documents=not options.lines and are_short(_used(text.training)),
+        short_documents=text.survey.short_documents,
+        notes=tuple(source.note for source in _used(sources)),
         repetition=Repetition(*record["repetition"]),
     )
 
@@ -113,7 +120,10 @@ def prepare_for_scoring(
 ) -> tuple[Stream, int]:
     """Tokenise whole files for a trained model. Also count the characters left out as unknown to it."""
     with _surveyed((), paths, options, cache, without_logs) as text:
-        _require(text.validation, 1, "Scoring needs some text")
+        _require(text.validation, text.survey, 1, "Scoring needs some text")
+        for source in text.validation:
+            if source.skip or source.note:
+                log(f"{'Skipped' if source.skip else 'Read'} {source.path} ({source.skip or source.note})")
         if vocabulary.ids.keys().isdisjoint(text.survey.characters.replace("\n", "")):
             raise InputError("Nothing to score: the model's vocabulary has none of this text's characters.")
         _, stream, record = _tokenise(text, vocabulary, ())
@@ -131,33 +141,49 @@ def _surveyed(
     """The first pass, unless the cache has it."""
     training, validation = find_sources(paths, selection), find_sources(validation_paths, selection)
     files = [source.path for source in _used(validation + training)]
-    places = [[str(path.resolve()) for path in side] for side in (paths, validation_paths)]
-    with open_entry(cache, [places, astuple(options), len(_used(validation))], files) as entry:
+    places = [[_place_of(path) for path in side] for side in (paths, validation_paths)]
+    formats = [
+        (number, format) for number, path in enumerate(files) if (format := record_format(path, options))
+    ]
+    with (
+        open_entry(cache, [places, astuple(options), len(_used(validation))], files, formats) as entry,
+        closing(DocumentReader(options, entry.folder)) as reader,
+    ):
         if stored := entry.load("survey.json"):
             survey = Survey(**stored)
         else:
-            survey = take_survey(_used(training), _used(validation), options)
+            survey = take_survey(_used(training), _used(validation), reader)
             entry.store("survey.json", asdict(survey))
         findings: Iterator[dict[str, Any]] = (
-            {"skip": skip, "length": length}
-            for skip, length in zip(survey.skips, survey.lengths, strict=True)
+            {"skip": skip, "length": length, "documents": documents, "note": note}
+            for skip, length, documents, note in zip(
+                survey.skips, survey.lengths, survey.documents, survey.notes, strict=True
+            )
         )
         validation, training = (
             [source if source.skip else source._replace(**next(findings)) for source in side]
             for side in (validation, training)
         )
-        yield _Text(training, validation, survey, options, entry)
+        yield _Text(training, validation, survey, options, entry, reader)
+
+
+def _place_of(path: Path) -> str:
+    """Piped text moves from a temporary file to the run's folder, and keeps its entry in the cache."""
+    return f"{PIPED} {path.stat().st_size}" if path.name == PIPED else str(path.resolve())
 
 
 def _used(sources: Sequence[Source]) -> list[Source]:
     return [source for source in sources if not source.skip]
 
 
-def _require(sources: Sequence[Source], characters: int, need: str, most_listed: int = 10) -> None:
+def _require(
+    sources: Sequence[Source], survey: Survey, characters: int, need: str, most_listed: int = 10
+) -> None:
     found = sum(source.length for source in sources)
     if found < characters:
         skipped = [f"  skipped {source.path} ({source.skip})" for source in sources if source.skip]
-        raise InputError("\n".join([f"{need}, and found {found or 'none'}.", *skipped[:most_listed]]))
+        lines = [f"{need}, and found {found or 'none'}.", *skipped[:most_listed], survey.refusal]
+        raise InputError("\n".join(lines).rstrip())
 
 
 def _tokenise(
@@ -176,7 +202,7 @@ def _tokenise(
             train = StreamWriter(train_file, vocabulary, text.survey.characters)
             held_out = StreamWriter(validation_file, vocabulary, text.survey.characters)
             sides = _used(text.training), _used(text.validation)
-            repeats = write_streams(train, held_out, *sides, text.survey, text.options, entry.folder)
+            repeats = write_streams(train, held_out, *sides, text.survey, text.reader, entry.folder)
         repetition = _separate(text, vocabulary, *files)._replace(repeats=repeats)
         record = {"checksums": checksums(), "unknown": held_out.left_out, "repetition": repetition}
         record["fingerprint"] = digest_of([vocabulary.tokens, record["checksums"]])

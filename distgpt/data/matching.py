@@ -51,6 +51,19 @@ class Letters:
         self._file.seek(start)
         return self._file.read(stop - start)
 
+    def sizes(self, chunks: Iterable[str], ending: str) -> Iterator[tuple[int, int]]:
+        """The characters and the letters of each part of a text. Each part is followed by `ending`."""
+        characters = letters = 0
+        for chunk in chunks:
+            hashed, start = _hashed(chunk), 0
+            for length in map(len, chunk.split(ending)):
+                characters += length
+                letters += len(hashed[start : start + length].translate(None, self._ignored))
+                start += length + 1
+                if start <= len(chunk):
+                    yield characters, letters
+                    characters = letters = 0
+
     def in_characters(self, ranges: Ranges, chunks: Iterable[str]) -> Ranges:
         """Where ranges of a text's letters lie in the text itself."""
         is_letter = bytes(byte not in self._ignored for byte in range(256))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import webencodings
 
+from distgpt.data.fields import TextFields
 from distgpt.errors import InputError
 from distgpt.settings import HOLDOUTS
 
@@ -31,10 +32,17 @@ class TextOptions:
     holdout: str = "spread"
     """Which part of a file is kept for validation. With `lines`, a hash of each line decides instead."""
     old_split: bool = False
-    """For runs that began in format 1 or 2: repeats stay, and short files are cut like long ones."""
+    """For runs that began in format 1 or 2: repeats stay, and short files are cut like long ones.
+
+    Each file is one plain text, and none is decompressed.
+    """
 
     def __post_init__(self) -> None:
         find_encoding(self.encoding)
+        if not TextFields(self.field, self.template).is_default and self.raw:
+            raise InputError("--raw reads no records, so leave out --field and --template, or --raw.")
+        if len(self.separator.strip().splitlines()) > 1:
+            raise InputError("--separator must be one line.")
         if self.holdout not in HOLDOUTS:
             raise InputError(f"--holdout must be {' or '.join(HOLDOUTS)}, not {self.holdout!r}.")
 

@@ -1,22 +1,27 @@
 """One file as normalised text, a chunk at a time, so that its size does not matter."""
 
 import codecs
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import webencodings
 
+from distgpt.data.decompress import read_bytes
 from distgpt.data.normalize import normalize_chunks
 from distgpt.data.options import TextOptions, find_encoding
-from distgpt.data.sources import unreadable
+from distgpt.data.sources import NotTextError
 from distgpt.errors import InputError
 
 CHUNK_BYTES = 1 << 16
-LONGEST_LINE = 1_000_000  # With --lines a whole line is in memory at once.
+SAMPLE_CHARACTERS = 1 << 18
+LONGEST_RECORD = 50_000_000  # characters. A whole record is in memory at once.
+END = "\0"  # Marks the end of a document. No text holds it: a file that does is binary.
+BINARY = "binary"
 
 
-class BinaryFileError(InputError):
-    """The file holds a NUL character, which no text does."""
+class LongLineError(Exception):
+    """From `split_lines`, whose caller knows what to tell the user."""
 
 
 class UndecodableError(InputError):
@@ -25,52 +30,59 @@ class UndecodableError(InputError):
     is_mostly_utf8 = False  # If so, another --encoding would garble the accents that it has.
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES):
-                yield chunk
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
 def read_text(path: Path, options: TextOptions) -> Iterator[str]:
     """Chunks of the file's text. A missing last newline is added."""
     chunk = "\n"
-    for chunk in normalize_chunks(_decode(path, options.encoding), options.clean):
+    for chunk in normalize_chunks(_decode(path, options), options.clean):
         yield chunk
     if not chunk.endswith("\n"):
         yield "\n"
 
 
-def read_lines(path: Path, options: TextOptions) -> Iterator[list[str]]:
-    """Batches of the lines that are not blank, without their newlines."""
-    return filter(None, (list(filter(str.strip, lines)) for lines in read_every_line(path, options)))
+def read_decoded(path: Path, options: TextOptions, errors: str | None = None) -> Iterator[str]:
+    """For a parser: only the line endings are normalised. `errors` names a codec's error handler."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    yield from map(
+        newlines.decode, _decode_unless_binary(path, options, errors) if errors else _decode(path, options)
+    )
+    yield newlines.decode("", final=True)
 
 
-def read_every_line(path: Path, options: TextOptions) -> Iterator[list[str]]:
-    unfinished = ""
-    for chunk in read_text(path, options):
-        lines = (unfinished + chunk).split("\n")
-        if len(lines[0]) > LONGEST_LINE:  # The others fit in one chunk.
-            raise InputError(
-                f"{path} has a line of over {LONGEST_LINE:,} characters. "
-                "--lines is for short documents, one a line: leave it out."
-            )
-        unfinished = lines.pop()
-        yield lines
+def read_sample(path: Path, options: TextOptions, errors: str | None) -> str:
+    """The start of `read_decoded`."""
+    sample = ""
+    for chunk in read_decoded(path, options, errors):
+        if len(sample := sample + chunk) >= SAMPLE_CHARACTERS:
+            break
+    return sample[:SAMPLE_CHARACTERS]
 
 
-def _decode(path: Path, encoding: str) -> Iterator[str]:
-    name, line, column = find_encoding(encoding).name, 1, 1
+def split_lines(chunks: Iterable[str], longest: int, ending: str = "\n") -> Iterator[list[str]]:
+    """Batches of lines, without their endings. Raises LongLineError for one that spans too many chunks."""
+    unfinished, length = list[str](), 0
+    for chunk in chunks:
+        lines = chunk.split(ending)
+        unfinished.append(lines[0])
+        if (length := length + len(lines[0])) > longest:
+            raise LongLineError
+        if len(lines) > 1:
+            lines[0] = "".join(unfinished)
+            unfinished, length = [lines[-1]], len(lines[-1])
+            yield lines[:-1]
+    if length:
+        yield ["".join(unfinished)]
+
+
+def _decode(path: Path, options: TextOptions) -> Iterator[str]:
+    name, line, column = find_encoding(options.encoding).name, 1, 1
     try:
-        for chunk in _decode_unless_binary(path, encoding, _AS_BROWSERS_DO):
+        for chunk in _decode_unless_binary(path, options, _AS_BROWSERS_DO):
             line, column = _advanced(line, column, chunk)
             yield chunk
     except UnicodeDecodeError as error:
         # Most binary files fail to decode before their first NUL, and no --encoding would cure them.
         bad = accented = 0
-        for chunk in _decode_unless_binary(path, encoding, "replace"):
+        for chunk in _decode_unless_binary(path, options, "replace"):
             bad += chunk.count("\ufffd")
             accented += len(chunk) - len(chunk.encode("ascii", "ignore")) - chunk.count("\ufffd")
         line, column = _advanced(line, column, error.object[: error.start].decode(error.encoding, "ignore"))
@@ -97,12 +109,27 @@ _AS_BROWSERS_DO = "distgpt.controls"
 codecs.register_error(_AS_BROWSERS_DO, _as_control_character)
 
 
-def _decode_unless_binary(path: Path, encoding: str, errors: str) -> Iterator[str]:
-    chunks, _ = webencodings.iter_decode(read_bytes(path), find_encoding(encoding), errors)
+def _decode_unless_binary(path: Path, options: TextOptions, errors: str) -> Iterator[str]:
+    content = read_bytes(path, CHUNK_BYTES, decompress=not options.old_split)
+    chunks, _ = webencodings.iter_decode(content, find_encoding(options.encoding), errors)
     for chunk in chunks:
         if "\0" in chunk:
-            raise BinaryFileError(
+            raise NotTextError(
                 f"{path} is binary: it holds a NUL character. Save it as plain text in UTF-8, "
-                "or if it is UTF-16 without a byte order mark, add --encoding utf-16le or utf-16be."
+                "or if it is UTF-16 without a byte order mark, add --encoding utf-16le or utf-16be.",
+                BINARY,
             )
         yield chunk
+
+
+def encoding_error(places: Sequence[UndecodableError], encoding: str, others_decode: bool) -> InputError:
+    if any(place.is_mostly_utf8 for place in places):
+        cure = (
+            "Other accents there are valid UTF-8, so another encoding would garble them. "
+            "Mend the stray bytes in an editor, or drop them: iconv -c -f utf-8 -t utf-8 FILE > NEW"
+        )
+    elif others_decode:  # Another --encoding would garble those.
+        cure = "The other files can be read, so encodings are mixed. Convert all the files to UTF-8."
+    else:
+        cure = "Name the encoding with --encoding. Old Western European text is usually --encoding latin-1."
+    return InputError("\n".join([f"This text is not {encoding}:", *(f"  {place}" for place in places), cure]))

@@ -4,12 +4,12 @@ Before the split, a long passage that repeats an earlier one is left out, so two
 one. After the split, shorter passages that the two sides still share are taken out of one of them.
 """
 
-import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from distgpt.data.matching import IGNORED, Ranges, letters_of, matches, merged, total
+from distgpt.data.reading import END
 from distgpt.data.stream import Stream
 from distgpt.data.vocabulary import BOS, EOS, Vocabulary
 
@@ -19,31 +19,57 @@ SHORTEST_OVERLAP = 80
 MIN_LEFT = 2000  # A text with fewer letters beside its repeats is a toy pattern, and stays as it is.
 MAX_EDITIONS = 4  # A held-out passage with more copies than this in training is boilerplate.
 
-type Reader = Callable[[], Iterable[str]]
-"""Reads a document from its start."""
 
+def find_repeats(read: Callable[[], Iterable[str]], longest_whole: int, folder: Path) -> Ranges:
+    """The characters that repeat earlier text, in the documents that `read` gives from their start.
 
-def find_repeats(documents: Sequence[Reader], folder: Path) -> list[Ranges]:
-    """For each document, the characters that repeat earlier text."""
-    with letters_of((), folder, IGNORED) as letters:
-        starts = [0]
-        for read in documents:
-            letters.append_text(read())
-            starts.append(letters.length)
+    A document that is all repeat goes with its END. Of one up to `longest_whole` long, no part goes alone.
+    """
+    with letters_of(read(), folder, IGNORED + END) as letters:
         repeats = merged((start, stop) for start, stop, _ in matches(letters, letters, SHORTEST_REPEAT))
+        if not repeats or letters.length - total(repeats) < MIN_LEFT:
+            return []
 
-        found: list[Ranges] = [[] for _ in documents]
-        for start, stop in repeats if letters.length - total(repeats) >= MIN_LEFT else ():
-            for number in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)):
-                first, length = starts[number], starts[number + 1] - starts[number]
-                own = max(0, start - first), min(length, stop - first)
+        whole: Ranges = []
+        parts: list[tuple[tuple[int, int], _Document]] = []
+        for document, own in _by_document(repeats, letters.sizes(read(), END)):
+            if own == [(document.first_letter, document.stop_letter)]:
+                start = whole.pop()[0] if whole and whole[-1][1] == document.start else document.start
+                whole.append((start, document.stop + len(END)))
+            elif document.stop - document.start > longest_whole:
                 # A repeat may run on into the next document by chance, for a few letters.
-                if own[1] - own[0] >= min(length, SHORTEST_OVERLAP):
-                    found[number].append(own)
-        return [
-            letters.in_characters(ranges, read()) if ranges else []
-            for ranges, read in zip(found, documents, strict=True)
-        ]
+                parts += [(part, document) for part in own if part[1] - part[0] >= SHORTEST_OVERLAP]
+
+        found = letters.in_characters([part for part, _ in parts], read())
+        clipped = (
+            (document.start if part[0] == document.first_letter else start, min(stop, document.stop))
+            for (start, stop), (part, document) in zip(found, parts, strict=True)
+        )
+        return merged([*whole, *clipped])
+
+
+class _Document(NamedTuple):
+    start: int  # in characters
+    stop: int
+    first_letter: int
+    stop_letter: int
+
+
+def _by_document(repeats: Ranges, sizes: Iterable[tuple[int, int]]) -> Iterator[tuple[_Document, Ranges]]:
+    """Each document that has repeated letters, with its share of them."""
+    start = first = passed = 0
+    for characters, letters in sizes:
+        stop, own = first + letters, []
+        while letters and passed < len(repeats) and repeats[passed][0] < stop:
+            own.append((max(first, repeats[passed][0]), min(stop, repeats[passed][1])))
+            if repeats[passed][1] > stop:
+                break
+            passed += 1
+        if own:
+            yield _Document(start, start + characters, first, stop), own
+        if passed == len(repeats):
+            return
+        start, first = start + characters + len(END), stop
 
 
 class Overlap(NamedTuple):

@@ -12,8 +12,10 @@ from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
+from distgpt.data.pipe import saved_pipe
 from distgpt.data.portuguese import BUILT_IN_NAME
 from distgpt.errors import InputError
+from distgpt.options import STDIN
 from distgpt.system.files import home
 
 _RUN_FILES = ("*.safetensors", "metrics.jsonl", "events.jsonl", "history.jsonl", "train.log", "report.html")
@@ -21,6 +23,14 @@ _OWN = "distgpt's own"
 _JOB_LOG = re.compile(r"nohup\.out|.+-\d+(_\d+)?\.out")  # Slurm's have the job's number.
 NEW = "new since the run began"
 MAX_LISTED_FILES = 2_000_000  # Their list must fit a checkpoint's header.
+
+
+class NotTextError(InputError):
+    """A file has no text to read. In a folder it is skipped, for this `reason`."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Source(NamedTuple):
@@ -31,6 +41,9 @@ class Source(NamedTuple):
     """Why it is not read, if it is not."""
     length: int = 0
     """In characters, once it has been surveyed."""
+    documents: int = 0
+    note: str = ""
+    """How it was read, if not as one plain text."""
     key: int = 0
     """A hash of its path below the folder that the user named, which moving that folder does not change."""
 
@@ -79,6 +92,8 @@ def _selected(sources: Iterable[Source], root: Path, selection: Selection) -> It
 
 
 def _named(path: Path) -> Source:
+    if path == Path(STDIN):
+        return Source(saved_pipe(), named=True)
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -86,7 +101,7 @@ def _named(path: Path) -> Source:
     except OSError as error:
         raise unreadable(path, error) from None
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
-        raise InputError(f"{path} is a pipe or a device. Text is read more than once: save it to a file.")
+        raise InputError(f"{path} is a pipe or a device. Save its text to a file, or pipe it to --data -.")
     return Source(path, named=True)
 
 

@@ -30,6 +30,7 @@ from distgpt.settings import Settings
 
 FORMAT = 3
 READABLE = (1, 2, 3)  # What an earlier format lacks has a default.
+PLAIN_TEXT = {"raw": True, "separator": ""}  # how runs that began in format 1 or 2 read every file
 KEY = "distgpt"
 LARGEST_HEADER = 16 << 20
 CHUNK = 1 << 20
@@ -196,14 +197,15 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
         ) from None
     description = None
     try:
+        first_format = int(stored.get("first_format", stored["format"]))
         description = Description(
-            Settings(**stored["settings"]),
+            Settings(**stored["settings"] | (PLAIN_TEXT if first_format < 3 else {})),
             tuple(map(str, stored["typed"])),
             Vocabulary(tuple(stored["vocabulary"])),
             str(stored["fingerprint"]),
             Progress(**stored["progress"]),
             tuple(map(str, stored.get("choice", ()))),
-            int(stored.get("first_format", stored["format"])),
+            first_format,
             None if stored.get("files") is None else str(stored["files"]),
             bool(stored.get("short_documents")),
             _parent(**stored["parent"]) if stored.get("parent") else None,

@@ -10,11 +10,12 @@ from typing import Any
 
 from distgpt.data.corpus import Corpus, prepare
 from distgpt.data.options import TextOptions
+from distgpt.data.pipe import PIPED, saved_pipe
 from distgpt.data.portuguese import BUILT_IN_NAME, write_corpus
 from distgpt.data.sources import NEW, Selection, every_file, only_listed, without_logs
 from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import InputError, Logger
-from distgpt.options import accepted, command
+from distgpt.options import STDIN, accepted, command
 from distgpt.runs.checkpoint import Description
 from distgpt.settings import Settings
 from distgpt.system.files import cache_folder, can_write_in, home
@@ -47,16 +48,47 @@ def text_options(settings: Mapping[str, Any]) -> TextOptions:
     )
 
 
-def options_for_other_text(description: Description, paths: Sequence[Path], **overrides: Any) -> TextOptions:
-    """How `eval` and `score` read --data. An override of None was not given.
+def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The text options that the user gave, and those that follow from them, in place of stored ones."""
+    implied: dict[str, Any] = {}
+    if given.keys() & {"field", "template"}:
+        implied = {"field": None, "template": None, "raw": False}
+    if given.get("raw"):
+        implied = {"field": None, "template": None, "separator": ""}
+    return implied | dict(given)
 
-    The run's own files are read as they were in training. Others may be saved in another way.
+
+def options_for_other_text(description: Description, paths: Sequence[Path], **overrides: Any) -> TextOptions:
+    """How `eval` and `score` read --data: as the run read its own text. An override of None was not given.
+
+    Only the run's own files share its encoding.
     """
     settings = description.settings
     given = accepted(Settings, {name: value for name, value in overrides.items() if value is not None})
-    own = [Path(path) for path in settings.data + settings.val_data]
+    own = [Path(path) for path in settings.data + settings.val_data if path != STDIN]
     is_own = all(any(map(path.is_relative_to, own)) for path in paths)
-    return text_options(vars(settings) | ({} if is_own else {"encoding": "utf-8"}) | given)
+    is_old = description.first_format < 3 and given.keys() <= {"encoding", "lines"}
+    stored = vars(settings) | {"old_split": is_old} | ({} if is_own else {"encoding": "utf-8"})
+    if settings.raw and given.get("raw") is False:
+        stored["separator"] = settings.separator or TextOptions.separator
+    return text_options(stored | with_implied(given))
+
+
+def reads_pipe(settings: Mapping[str, Any]) -> bool:
+    return STDIN in (*settings.get("data", ()), *settings.get("val_data", ()))
+
+
+def kept_pipe(run: Path) -> Path:
+    """Where a run keeps the text of --data -. `run` is its folder, or a checkpoint in that."""
+    return (run if run.is_dir() else run.parent) / PIPED
+
+
+def _reading_from(piped: Path, settings: Settings) -> Settings:
+    data, val_data = (
+        tuple(str(piped) if path == STDIN else path for path in paths)
+        for paths in (settings.data, settings.val_data)
+    )
+    return replace(settings, data=data, val_data=val_data)
 
 
 def corpus_of(
@@ -65,7 +97,10 @@ def corpus_of(
     selection: Selection = without_logs,
     unscored: Sequence[tuple[int, int]] = (),
 ) -> Corpus:
-    data, val_data = ([Path(path) for path in settings.get(name, ())] for name in ("data", "val_data"))
+    data, val_data = (
+        [saved_pipe() if path == STDIN else Path(path) for path in settings.get(name, ())]
+        for name in ("data", "val_data")
+    )
     return prepare(data, text_options(settings), token_cache(), val_data, vocabulary, selection, unscored)
 
 
@@ -90,17 +125,18 @@ def stored_corpus(description: Description) -> Corpus | None:
     return matching(without_logs)  # Its files may have been renamed, or an old run may not list them.
 
 
-def same_corpus(description: Description, run: Path) -> Corpus:
-    """The run's text, which must not have changed."""
-    settings = settings_here(description, lambda _: None)
+def same_corpus(description: Description, run: Path, piped: Path | None = None) -> Corpus:
+    """The run's text, which must not have changed. `piped` replaces the copy of a pipe that the run keeps."""
+    original = settings_here(description, lambda _: None)
+    settings = _reading_from(piped or kept_pipe(run), original)
     for name, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
         if missing := [path for path in paths if not os.path.exists(path)]:
             raise InputError(f"The text of {run} is not at {missing[0]}. Say where it is now with {name}.")
     if corpus := stored_corpus(replace(description, settings=settings)):
         return corpus
     raise InputError(
-        f"The text in {', '.join(settings.data + settings.val_data)} has changed since {run} began.\n"
-        f"Point --data at the old text, or go on from this model in a new run: {fine_tuning(settings, run)}"
+        f"The text in {', '.join(original.data + original.val_data)} has changed since {run} began.\n"
+        f"Point --data at the old text, or go on from this model in a new run: {fine_tuning(original, run)}"
     )
 
 
@@ -110,7 +146,10 @@ def fine_tuning(settings: Settings, run: Path) -> str:
 
 def describe_files(corpus: Corpus, log: Logger, log_only: Logger) -> None:
     """The first few of each kind are printed, and the rest go only to the run's log."""
-    read = [f"Read {path}" for path in corpus.read]
+    read = [
+        f"Read {'standard input' if path.name == PIPED else path}{note and f' ({note})'}"
+        for path, note in zip(corpus.read, corpus.notes, strict=True)
+    ]
     skipped = [f"Skipped {path} ({reason})" for path, reason in corpus.skipped if reason != NEW]
     new = [f"Left out {path} ({reason})" for path, reason in corpus.skipped if reason == NEW]
     for lines in (read, skipped, new):

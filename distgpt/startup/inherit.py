@@ -10,10 +10,11 @@ from distgpt.model.matrix import Floats, row
 from distgpt.model.parameters import Shape, named_matrices
 from distgpt.options import flag
 from distgpt.runs.checkpoint import Checkpoint, Description, Parent
-from distgpt.runs.text import corpus_of, same_corpus
+from distgpt.runs.text import corpus_of, reads_pipe, same_corpus, with_implied
 
 SHAPE = ("arch", "layers", "heads", "width", "context")
-TEXT = ("lines", "clean", "holdout")  # Not the encoding: that belongs to the parent's files.
+TEXT = ("lines", "clean", "holdout")
+FILES = ("encoding", "field", "template", "separator", "raw")  # These hold only for the parent's own files.
 MIN_SCORED = 1000  # tokens, or a tenth of the held-out text if that is less
 NEGLIGIBLE = 0.01  # of the held-out text
 
@@ -29,8 +30,8 @@ def inherited_settings(parent: Description, typed: dict[str, Any]) -> dict[str, 
             )
     if typed.get("preset") not in (None, stored["preset"]):
         raise InputError("--init-from gives the shape, so leave --preset out.")
-    has_same_files = typed.get("data") == stored["data"]
-    return {name: stored[name] for name in (*SHAPE, *TEXT, *["encoding"] * has_same_files)} | typed
+    has_same_files = typed.get("data") == stored["data"] and not reads_pipe(typed)
+    return {name: stored[name] for name in (*SHAPE, *TEXT, *FILES * has_same_files)} | with_implied(typed)
 
 
 def corpus_for_child(given: dict[str, Any], parent: Checkpoint, log: Logger) -> tuple[Corpus, Parent]:

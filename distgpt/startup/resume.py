@@ -6,9 +6,10 @@ from copy import replace
 from pathlib import Path
 from typing import Any
 
+from distgpt.data.decompress import without_compression_suffix
 from distgpt.errors import InputError
 from distgpt.optim.schedule import Progress, has_cooled_down
-from distgpt.options import command, flag, options_of, with_option
+from distgpt.options import STDIN, command, flag, options_of, with_option
 from distgpt.runs.checkpoint import Description
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.text import built_in_path
@@ -21,7 +22,8 @@ PLACES = ("data", "val_data", "encoding")  # These may change as long as the tex
 
 def default_folder(typed: dict[str, Any]) -> Path:
     first = Path(typed["data"][0]) if "data" in typed else built_in_path()
-    return Path.cwd() / "checkpoints" / ((first.name if first.is_dir() else first.stem).lstrip(".") or "run")
+    name = first.name if first.is_dir() else without_compression_suffix(first).stem
+    return Path.cwd() / "checkpoints" / ("stdin" if name == STDIN else name.lstrip(".") or "run")
 
 
 def newest_run(typed: dict[str, Any]) -> Path | None:

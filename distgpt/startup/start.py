@@ -11,6 +11,8 @@ from distgpt.cluster.agreement import PER_RANK
 from distgpt.cluster.launcher import launcher
 from distgpt.cluster.ranks import Ranks
 from distgpt.data.corpus import Corpus
+from distgpt.data.formats import BY_SUFFIX, record_format
+from distgpt.data.pipe import PIPED, has_pipe, saved_pipe
 from distgpt.data.sources import NEW
 from distgpt.engine.engines import load_engine
 from distgpt.engine.probe import probe
@@ -18,16 +20,22 @@ from distgpt.errors import InputError
 from distgpt.model.parameters import parameter_count
 from distgpt.optim.adam import State
 from distgpt.optim.schedule import Progress
+from distgpt.options import flag
 from distgpt.runs.checkpoint import Checkpoint, Description, read_description, require_same_model
 from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.text import (
+    MAX_LISTED,
     built_in_text,
     corpus_of,
     describe_files,
     fine_tuning,
+    kept_pipe,
+    reads_pipe,
     same_corpus,
     settings_here,
     stored_corpus,
+    text_options,
+    with_implied,
 )
 from distgpt.startup.choosing import choose
 from distgpt.startup.inherit import corpus_for_child, inherited_settings
@@ -46,6 +54,7 @@ class Start:
     description: Description
     state: State | None  # None for first weights that are yet to be drawn
     parent: Checkpoint | None = None  # whose weights then replace the drawn ones
+    piped: Path | None = None  # the text of --data -, which the run's folder must keep
 
 
 def own_cores(ranks: Ranks) -> int:
@@ -60,10 +69,12 @@ def new_run(
     recorder: Recorder,
 ) -> Start:
     parent = find_checkpoint(init_from, "best", recorder.note, ("weights",)) if init_from else None
-    given = inherited_settings(parent.description, typed) if parent else typed
+    given = inherited_settings(parent.description, typed) if parent else with_implied(typed)
+    _refuse_pipe_in_cluster(typed, recorder.ranks)
     if "data" not in typed:
         given = given | {"data": built_in_text(recorder.note), "lines": typed.get("lines", True)}
     corpus, lineage = corpus_for_child(given, parent, recorder.note) if parent else (corpus_of(given), None)
+    _require_records(typed, given, corpus)
     names = (*sorted(typed), *(["sampler"] if sampler else []))
     given = {"workers": own_cores(recorder.ranks)} | ({"first_context": 0} if sampler else {}) | given
     # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
@@ -80,7 +91,33 @@ def new_run(
         short_documents=corpus.short_documents,
         parent=lineage,
     )
-    return replace(_on_this_machine(description, corpus, None, sampler, recorder), parent=parent)
+    start = _on_this_machine(description, corpus, None, sampler, recorder)
+    return replace(start, parent=parent, piped=saved_pipe() if reads_pipe(typed) else None)
+
+
+def _require_records(typed: dict[str, Any], given: dict[str, Any], corpus: Corpus) -> None:
+    """Otherwise a mistyped field would train on a folder's README, and a wrong suffix on the braces."""
+    for name in typed.keys() & {"field", "template"}:
+        if not any(record_format(path, text_options(given)) for path in corpus.read):
+            skipped = [f"  skipped {path} ({reason})" for path, reason in corpus.skipped[:MAX_LISTED]]
+            cause = (
+                f"No file has records that fit {flag(name)}. Files of records end in {', '.join(BY_SUFFIX)}."
+            )
+            raise InputError("\n".join([cause, *skipped]))
+
+
+def _refuse_pipe_in_cluster(settings: dict[str, Any], ranks: Ranks) -> None:
+    if reads_pipe(settings) and ranks.place.ranks > 1:
+        raise InputError(
+            "Only one rank could read a pipe, so give a file in place of -. "
+            f"A run that began with a pipe has its text in its folder, as {PIPED}."
+        )
+
+
+def _piped_text(typed: dict[str, Any], run: Path) -> Path:
+    """For a resume: the copy that the run keeps, unless the text is piped in again."""
+    is_given = reads_pipe(typed) and has_pipe() and saved_pipe().stat().st_size
+    return saved_pipe() if is_given else kept_pipe(run)
 
 
 def require_room_to_load(source: Path) -> None:
@@ -101,7 +138,9 @@ def resumed_run(
     settings, ranks = settings_here(description, recorder.note), recorder.ranks.place.ranks
     settings = replace(settings, workers=_workers_here(description, recorder.ranks))
     description = replace(description, settings=settings)
-    corpus = same_corpus(description, run)
+    _refuse_pipe_in_cluster(vars(settings), recorder.ranks)
+    piped = _piped_text(typed, run) if reads_pipe(vars(settings)) else None
+    corpus = same_corpus(description, run, piped)
     most = min(ranks * settings.workers, settings.batch)
     if ("workers" in typed or ranks > 1) and most > settings.shards:
         recorder.note(
@@ -111,7 +150,7 @@ def resumed_run(
     require_same_model(checkpoint, start.job.engine)
     if any(reason == NEW for _, reason in corpus.skipped):
         recorder.note(f"To train on the new files too, start a new run: {fine_tuning(settings, run)}")
-    return start
+    return replace(start, piped=piped)
 
 
 def followed_run(

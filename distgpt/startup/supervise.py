@@ -4,8 +4,10 @@ import math
 from contextlib import closing, suppress
 from copy import replace
 from functools import partial
+from pathlib import Path
 
 from distgpt.cluster.ranks import Ranks
+from distgpt.data.pipe import discard_saved_pipe
 from distgpt.errors import DistgptError, RankLostError, StoppedError
 from distgpt.model.initialization import initialize
 from distgpt.model.parameters import parameter_count
@@ -50,6 +52,8 @@ def supervise(
 
         stop.defer()
         with writing(folder):
+            if start.piped:
+                _keep_piped_text(start.piped, folder)
             journal = Journal(owner, progress.step) if owner else None
             saver = Saver(description, folder, journal, ranks, ranks.common_time(clock.now), recorder.fault)
             saver.save(progress, server.state)
@@ -86,6 +90,12 @@ def supervise(
         if owner:
             owner.crashed = False
         return trainer.progress
+
+
+def _keep_piped_text(piped: Path, folder: RunFolder) -> None:
+    if piped.parent.resolve() != folder.path.resolve():
+        folder.copy_in(piped)
+    discard_saved_pipe()
 
 
 def _score_parent(trainer: Trainer, parent: Parent, recorder: Recorder) -> None:
