@@ -48,7 +48,9 @@ def _columns(table: Any, fields: TextFields) -> list[str]:
     names = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]  # of pandas
     if found := fields.find_or_only(names):
         return [names[index] for index in found]
-    first: dict[str, Any] = next((batch.to_pylist()[0] for batch in table.iter_batches(1, use_threads=False)), {})
+    first: dict[str, Any] = next(
+        (batch.to_pylist()[0] for batch in table.iter_batches(1, use_threads=False)), {}
+    )
     raise fields.missing("", [(name, first.get(name)) for name in names])
 
 

@@ -16,6 +16,7 @@ from distgpt.errors import InputError
 
 BATCH_CHARACTERS = 1 << 16
 _UNITS = {"JSON": "record", "Parquet": "row"}  # what an error's number counts, if not lines
+_ONE_LIST = re.compile(r"\s*\[\s*[{\n]")  # JSON that was saved under the suffix of JSONL
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -58,9 +59,9 @@ def _texts(source: Source, format: str, options: TextOptions, notes: list[str]) 
     fields, read = TextFields(options.field, options.template), partial(read_decoded, source.path, options)
     if format == "Parquet":
         return parquet_texts(source.path, fields, notes)
-    if format == "JSONL":
+    if format == "JSONL" and not _ONE_LIST.match(read_sample(source.path, options, "replace")):
         return json_texts(jsonl_values(read()), "line", fields, notes, may_be_settings=False)
-    if format == "JSON":
+    if format.startswith("JSON"):
         values = JsonValues(read())
         return json_texts(values, "record", fields, notes, not (source.named or values.is_list))
     # A table in a folder may have no text column, and then its encoding must not matter.

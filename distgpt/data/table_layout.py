@@ -13,7 +13,7 @@ from distgpt.data.reading import LONGEST_RECORD
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 ONE_COLUMN = "\0"  # No text has this delimiter, so commas in a single column need no quotes.
 SAMPLE_ROWS = 50
-MAX_TITLES_OF_ONE_COLUMN = 3  # Further down, a cell that says "text" is more likely a word in a list.
+MAX_TITLES_OF_ONE_COLUMN = 4  # Further down, a cell that says "text" is more likely a word in a list.
 
 
 class Row(NamedTuple):
@@ -104,4 +104,13 @@ def _by_width(tables: dict[str, list[Row]]) -> Layout:
     if candidates:
         return max(candidates, key=lambda candidate: candidate[0])[1]
     delimiter = max(tables, key=lambda delimiter: len(tables[delimiter][0].cells))
-    return _layout(delimiter, tables[delimiter], 0)
+    return _layout(delimiter, tables[delimiter], _header_of_one_column(tables[delimiter]))
+
+
+def _header_of_one_column(rows: list[Row]) -> int:
+    """The first row, unless that is several words, and a blank row and a single word follow soon."""
+    if len(" ".join(rows[0].cells).split()) > 1:
+        for index, row in enumerate(rows[1 : MAX_TITLES_OF_ONE_COLUMN + 1], 1):
+            if row.follows_blank and len(row.cells) == len(row.cells[0].split()) == 1:
+                return index
+    return 0
