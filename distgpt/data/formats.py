@@ -42,11 +42,11 @@ def _by_content(path: Path, options: TextOptions) -> str | None:
         return "JSON"
     if not fields.is_default:
         return "CSV"
-    # Prose has commas too, so only a header with a `text` column above a row of its width makes a table.
-    if (layout := find_layout(sample, fields, is_tsv=False)) and fields.find(layout.header.cells):
-        width = len(layout.header.cells)
-        return "CSV" if layout.header.line == 1 or 1 < width == len(layout.example) else None
-    return None
+    layout = find_layout(sample, fields, is_tsv=False)
+    # Prose has commas too, but with spaces after them.
+    if not layout or not any(cell.casefold() == "text" for cell in layout.header.cells):
+        return None
+    return "CSV" if layout.header.line == 1 or 1 < len(layout.header.cells) == len(layout.example) else None
 
 
 def _is_list_of_strings(sample: str) -> bool:
