@@ -178,6 +178,7 @@ def read(write):
         ("a.csv", 'id, text\n1, "a, b"\n', {}, ["a, b"]),
         ("a.csv", "name\nAna\n\nSilva, Rui\nEva\n", {}, ["Ana", "", "Silva, Rui", "Eva"]),
         ("a.csv", "All our names\n\nname\nAna\n", {}, ["Ana"]),
+        ("a.csv", "# Exported today\n# by Rui\nname\nAna\n", {}, ["Ana"]),
         ("a.csv", ",name\n0,Ana\n1,Rui\n", {}, ["Ana", "Rui"]),
         ("a.csv", "Ana\nRui\n", {"field": "1"}, ["Ana", "Rui"]),
         ("a.csv", '2,"a\nb"\n3,c\n', {"template": "{2}{1}"}, ["a\nb2", "c3"]),

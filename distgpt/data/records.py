@@ -47,7 +47,8 @@ def read_records(source: Source, format: str, options: TextOptions, notes: list[
         where = f"{source.path}, {error.place}" if error.place else source.path
         message = f"{where}: {error.cause}.\n{error.details}".rstrip()
         if has_text:
-            raise InputError(message) from None
+            cure = "" if source.named else "\nIf the folder is not a data set, add --raw, or move this file."
+            raise InputError(message + cure) from None
         raise NotTextError(
             f"{message}\nTo read the file as plain text, add --raw.", f"{format} without text: {error.cause}"
         ) from None

@@ -108,9 +108,12 @@ def _by_width(tables: dict[str, list[Row]]) -> Layout:
 
 
 def _header_of_one_column(rows: list[Row]) -> int:
-    """The first row, unless that is several words, and a blank row and a single word follow soon."""
+    """The first row, unless that is several words and a single word follows a blank row or # comments."""
     if len(" ".join(rows[0].cells).split()) > 1:
         for index, row in enumerate(rows[1 : MAX_TITLES_OF_ONE_COLUMN + 1], 1):
-            if row.follows_blank and len(row.cells) == len(row.cells[0].split()) == 1:
+            follows_title = row.follows_blank or all(
+                above.cells[0].startswith("# ") for above in rows[:index]
+            )
+            if follows_title and len(row.cells) == len(row.cells[0].split()) == 1:
                 return index
     return 0

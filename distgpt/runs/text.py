@@ -67,7 +67,11 @@ def options_for_other_text(description: Description, paths: Sequence[Path], **ov
     given = accepted(Settings, {name: value for name, value in overrides.items() if value is not None})
     own = [Path(path) for path in settings.data + settings.val_data if path != STDIN]
     is_own = all(any(map(path.is_relative_to, own)) for path in paths)
-    is_old = description.first_format < 3 and given.keys() <= {"encoding", "lines"}
+    is_old = (
+        description.first_format < 3
+        and given.keys() <= {"encoding", "lines", "raw"}
+        and given.get("raw", True)
+    )
     stored = vars(settings) | {"old_split": is_old} | ({} if is_own else {"encoding": "utf-8"})
     if settings.raw and given.get("raw") is False:
         stored["separator"] = settings.separator or TextOptions.separator
