@@ -71,3 +71,10 @@ class GPT(nn.Module):
         return (
             logits if targets is None else functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
         )
+
+    def log_probs(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Of each row of targets, summed. For `rope` only."""
+        x, length = self.tokens(tokens), tokens.shape[1]
+        for block in self.blocks:
+            x = block(x, self.cos[:length], self.sin[:length], None, 0)
+        return self.head(rmsnorm(x)).float().log_softmax(-1).gather(-1, targets[..., None]).sum((1, 2))

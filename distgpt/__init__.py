@@ -12,6 +12,8 @@ __import__("distgpt.report")
 from distgpt.api import Forecast, Run, TrainedModel, check, dry_run, load, report, train
 from distgpt.errors import DistgptError, InputError, StoppedError
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DistgptError",
     "Forecast",

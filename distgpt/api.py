@@ -9,13 +9,14 @@ from typing import Any
 
 from distgpt.engine.engines import load_engine
 from distgpt.engine.gradient_check import Finding, check_model
-from distgpt.errors import Logger, silent
+from distgpt.errors import InputError, Logger, silent
 from distgpt.inference.trained_model import TrainedModel, load_model
 from distgpt.options import AnyPath, accepted, as_path
 from distgpt.report.writing import write_report
 from distgpt.runs.checkpoint import Description
 from distgpt.runs.journal import Record
 from distgpt.settings import Settings
+from distgpt.startup.config import read_config
 from distgpt.startup.forecast import Forecast
 from distgpt.startup.session import Places, open_session, run_training
 from distgpt.training.job import Sampler
@@ -53,9 +54,10 @@ def train(
     data: AnyPath | Sequence[AnyPath] | None = None,
     *,
     run: AnyPath | None = None,
-    resume: AnyPath | bool = False,
+    resume: AnyPath | bool | None = None,
     init_from: AnyPath | None = None,
-    tensorboard: bool = False,
+    tensorboard: bool | None = None,
+    config: AnyPath | None = None,
     sampler: Sampler | None = None,
     callback: Callable[[Record], object] | None = None,
     listener: Listener | None = None,
@@ -63,14 +65,18 @@ def train(
 ) -> Run:
     """Train to the end. `options` are the command line's, as in `steps=500, weight_decay=0, time="10m"`.
 
+    `config` is a TOML file of options. An argument wins over the file.
     `callback` gets each record of `metrics.jsonl`, and `listener` everything that the command line shows.
     `sampler(step, index, tokens)` says where each window starts. It runs in the workers, and is never stored.
     Raises InputError for what cannot be used, and StoppedError once a signal has saved and stopped the run.
     Under mpiexec or srun every rank calls this, and only rank 0's `callback` and `listener` hear anything.
     """
-    folder, source, parent = _places(run, resume, init_from)
-    listeners = listeners_for(listener or Listener(), callback, tensorboard, parent)
-    finished = run_training(options | {"data": data}, folder, source, parent, listeners, sampler)
+    options = _merged(
+        config, options, data=data, run=run, resume=resume, init_from=init_from, tensorboard=tensorboard
+    )
+    folder, source, parent = _take_places(options)
+    listeners = listeners_for(listener or Listener(), callback, bool(options.pop("tensorboard")), parent)
+    finished = run_training(options, folder, source, parent, listeners, sampler)
     return Run(finished.run, finished.description, finished.trained, finished.rank)
 
 
@@ -78,23 +84,33 @@ def dry_run(
     data: AnyPath | Sequence[AnyPath] | None = None,
     *,
     run: AnyPath | None = None,
-    resume: AnyPath | bool = False,
+    resume: AnyPath | bool | None = None,
     init_from: AnyPath | None = None,
+    config: AnyPath | None = None,
     sampler: Sampler | None = None,
     listener: Listener | None = None,
     **options: Any,
 ) -> Forecast:
     """The settings that `train` would use, and how long it would take. Trains nothing."""
-    with open_session(
-        options | {"data": data}, _places(run, resume, init_from), listener, sampler
-    ) as session:
+    options = _merged(config, options, data=data, run=run, resume=resume, init_from=init_from)
+    options.pop("tensorboard", None)
+    places = _take_places(options)
+    with open_session(options, places, listener, sampler) as session:
         return session.forecast()
 
 
-def _places(run: AnyPath | None, resume: AnyPath | bool, init_from: AnyPath | None) -> Places:
+def _merged(config: AnyPath | None, options: dict[str, Any], **named: Any) -> dict[str, Any]:
+    """The arguments, with the file's value for each that is missing or None."""
+    given, in_file = options | named, {} if config is None else read_config(as_path(config, "config"))
+    return given | {name: value for name, value in in_file.items() if given.get(name) is None}
+
+
+def _take_places(options: dict[str, Any]) -> Places:
+    """Removes them from `options`."""
+    run, resume, init_from = (options.pop(name) for name in ("run", "resume", "init_from"))
     return Places(
         None if run is None else as_path(run, "run"),
-        resume if isinstance(resume, bool) else as_path(resume, "resume"),
+        bool(resume) if isinstance(resume, bool | None) else as_path(resume, "resume"),
         None if init_from is None else as_path(init_from, "init_from"),
     )
 
@@ -113,7 +129,7 @@ def load(
 
 
 def report(
-    run: AnyPath,
+    run: AnyPath | Sequence[AnyPath],
     out: AnyPath | None = None,
     *,
     prompt: str | None = None,
@@ -121,6 +137,12 @@ def report(
     engine: str = "compiled",
     tell: Logger = silent,
 ) -> Path:
-    """Write one HTML page about a run, finished or not. Returns its path: by default, in the run's folder."""
-    model = load(run, checkpoint=checkpoint, engine=engine, tell=tell)
-    return write_report([model], None if out is None else as_path(out, "out"), prompt)
+    """Write one HTML page about a run, finished or not, or one that compares a list of runs.
+
+    Returns its path: by default report.html in the run's folder, or comparison.html in the current one.
+    """
+    runs: Sequence[Any] = run if isinstance(run, list | tuple) else [run]
+    if not runs:
+        raise InputError("report needs at least one run.")
+    models = [load(one, checkpoint=checkpoint, engine=engine, tell=tell) for one in runs]
+    return write_report(models, None if out is None else as_path(out, "out"), prompt)

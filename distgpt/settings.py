@@ -1,11 +1,13 @@
 """Every setting of a run. Those without a default here are chosen in `startup/`."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from distgpt.errors import InputError
 from distgpt.model.parameters import ARCHITECTURES, Shape
-from distgpt.options import accept_fields, duration, option, paths
+from distgpt.options import Option, accept_fields, duration, option, paths
 
 text = partial(option, group="data")
 model = partial(option, group="model")
@@ -17,6 +19,8 @@ ENGINES = ("compiled", "python")
 HOLDOUTS = ("spread", "tail")
 PRESETS = ("tiny", "small", "medium", "large", "article")
 LARGEST_SEED = 2**32 - 1
+READING = ("encoding", "lines", "field", "template", "separator", "raw")  # `eval` and `score` take these too.
+TOP = 10  # tokens that `predict` lists, by default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +143,19 @@ class Settings:
         return Shape(ARCHITECTURES[self.arch], self.layers, self.heads, self.width, self.context, vocabulary)
 
 
+class Texts(Option):
+    """An option that may be given several times. Python callers pass one text, a list of them, or None."""
+
+    def _converted(self, value: Any) -> tuple[str, ...]:
+        texts = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(text, str) and text for text in texts):
+            raise ValueError
+        return tuple(texts)
+
+    def expected(self) -> str:
+        return "a text that is not empty"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     prompt: str = option(str, "the text to continue", "")
@@ -157,6 +174,9 @@ class Sampling:
     top_p: float = option(float, "draw among the likeliest that make up this share", 1.0, low=1e-9, high=1)
     seed: int | None = option(
         int, "repeats the samples (default: new each time)", None, high=LARGEST_SEED, optional=True
+    )
+    stop: tuple[str, ...] = dataclasses.field(
+        default=(), metadata={"option": Texts(str, "end a sample just before this text; may be repeated")}
     )
 
     def __post_init__(self) -> None:

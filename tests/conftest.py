@@ -18,6 +18,7 @@ if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
 NEED_LAZY_IMPORTS = {
     "test_importing_and_help_load_nothing_heavy",
     "test_the_bare_interpreter_scores_the_same",
+    "test_the_bare_interpreter_gives_the_same_scores",
     "test_the_bare_interpreter_writes_the_same",
     "test_the_python_engine_needs_no_numerical_library",
     "test_a_finished_run_without_loading_any_engine",
@@ -43,6 +44,14 @@ def own_cache(tmp_path_factory):
 def _use_own_cache(own_cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(CACHE_VARIABLE, str(own_cache))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _wide_output():
+    """Where a message is wrapped depends on the temporary paths in it. `test_display.py` tests wrapping."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "1000")
         yield
 
 

@@ -45,3 +45,15 @@ def test_the_terminal_gets_every_head_within_its_width(lines_run):
 def test_a_drawing_shades_by_weight():
     lines = drawing("title", [[1, 0, 0], [0.5, 0.5, 0], [0.01, 0.1, 0.89]], ["a", "猫", "c"], 2)
     assert [line.rstrip() for line in lines[1:]] == ["   a 猫c", "a  ██", "猫 ▓▓▓▓", "c  ··░░██"]
+
+
+def test_one_layer_and_one_head_give_one_map(lines_run):
+    every, words = api.load(lines_run).attention("O gato"), ["attention", lines_run, "--prompt", "O gato"]
+    one = as_json(*words, "--layer", 1, "--head", 0)
+    assert (one["attention"], one["layers"], one["heads"]) == ([[every.attention[1][0]]], [1], [0])
+    assert api.load(lines_run).attention("O gato", head=1).attention == [
+        [maps[1]] for maps in every.attention
+    ]
+    drawn = distgpt(*words, "--layer", 1, "--head", 0).stdout
+    assert drawn.count("layer") == 1 and "layer 1, head 0" in drawn
+    assert "--layer must be a whole number from 0 to 1" in distgpt(*words, "--layer", 2, status=2).stderr

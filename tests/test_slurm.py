@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from processes import posix
-from support import TINY, distgpt, wait_for, weights_of
+from support import ROOT, TINY, distgpt, wait_for, weights_of
 
 pytestmark = [posix, pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")]
 
@@ -100,6 +100,7 @@ def test_the_run_is_always_named(sentences):
         (["--time-limit", "5m", "--margin", "4m"], "no time to train"),
         (["--", "--layers", 0], "--layers must be"),
         (["--", "--data", "nowhere"], "nowhere"),
+        (["--", "--data", "-"], "cannot read a pipe"),
         (["--", "--resume", "nowhere"], "--resume takes only"),
         (["--", "--run", ":"], "lone :"),
     ],
@@ -107,3 +108,14 @@ def test_the_run_is_always_named(sentences):
 def test_mistakes_are_refused_before_the_queue(words, complaint):
     done = distgpt("slurm", *words, status=2)
     assert complaint in done.stderr and not done.stdout
+
+
+def test_a_config_file_is_written_into_the_script(submit, tmp_path, sentences):
+    (tmp_path / "a.toml").write_text(f"data = '{sentences}'\nsteps = 9\nrun = 'night'\nresume = false\n")
+    assert submit("--", "train", "--config", "a.toml", *TINY, "--steps", 3, "--workers", 1).wait() == 0
+    script = (tmp_path / "job.sh").read_text()
+    assert "a.toml" not in script and script.count("--steps") == 1 and weights_of(tmp_path / "night")
+
+
+def test_a_script_starts_the_module_if_that_made_it():
+    assert " -m distgpt " in distgpt("slurm", launch=[sys.executable, "-m", "distgpt"], cwd=ROOT).stdout

@@ -21,17 +21,17 @@ LEGEND = (
 
 
 def attention(arguments: argparse.Namespace) -> None:
-    result = model_of(arguments).attention(arguments.prompt)
+    result = model_of(arguments).attention(arguments.prompt, arguments.layer, arguments.head)
     if arguments.json:
         show_json(vars(result))
         return
     columns = shutil.get_terminal_size().columns
     cell = 2 if 3 + 2 * len(result.tokens) <= columns else 1  # Two columns make a square.
     show(LEGEND)
-    for layer, heads in enumerate(result.attention):
+    for layer, maps in zip(result.layers, result.attention, strict=True):
         drawn = [
             drawing(f"layer {layer}, head {head}", weights, result.labels, cell)
-            for head, weights in enumerate(heads)
+            for head, weights in zip(result.heads, maps, strict=True)
         ]
         across = max(1, (columns + len(GAP)) // (len(drawn[0][0]) + len(GAP)))
         for first in range(0, len(drawn), across):

@@ -1,16 +1,15 @@
-"""The commands that use a trained model, or write the built-in corpus."""
+"""The commands that are too short for a file of their own, and what all that use a model share."""
 
 import argparse
 import dataclasses
-from collections.abc import Iterable
+from typing import Any
 
 from distgpt import api
 from distgpt.cli.output import log, show, show_json
-from distgpt.cli.parser import typed_options
 from distgpt.data.portuguese import write_corpus
 from distgpt.inference.ngram import comparison
 from distgpt.runs.text import built_in_path
-from distgpt.settings import Sampling
+from distgpt.settings import READING
 from distgpt.system.formatting import display_path
 
 
@@ -18,29 +17,12 @@ def model_of(arguments: argparse.Namespace) -> api.TrainedModel:
     return api.load(arguments.run, checkpoint=arguments.checkpoint, engine=arguments.engine, tell=log)
 
 
-def sample(arguments: argparse.Namespace) -> None:
-    sampling = Sampling(**typed_options(arguments, Sampling))
-    model = model_of(arguments)
-    if not (arguments.json or arguments.new or arguments.novelty):
-        show_samples(model.samples(sampling), model.settings.lines)
-        return
-    samples = model.sample(**vars(sampling), new=arguments.new)
-    novelty = model.novelty(samples, sampling.prompt) if arguments.novelty and samples else None
-    if arguments.json:
-        show_json({"samples": samples} | (dataclasses.asdict(novelty) if novelty else {}))
-        return
-    show_samples(samples, model.settings.lines)
-    if novelty:
-        log(str(novelty))  # Not among the samples, which may be going to a file.
-
-
-def show_samples(samples: Iterable[str], are_lines: bool) -> None:
-    for number, text in enumerate(samples):
-        show(f"{'-' * 40}\n{text}" if number and not are_lines else text)
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in READING}
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    result = model_of(arguments).evaluate(arguments.data, arguments.encoding, arguments.lines)
+    result = model_of(arguments).evaluate(arguments.data, **reading_options(arguments))
     if result.unknown_chars:
         log(f"Left out {result.unknown_chars:,} characters that the model's vocabulary lacks.")
     if arguments.json:
@@ -56,7 +38,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("prompt", "checkpoint", "engine")}
-    show(f"Wrote {display_path(api.report(arguments.run, arguments.out, **options, tell=log))}")
+    show(f"Wrote {display_path(api.report(arguments.runs, arguments.out, **options, tell=log))}")
 
 
 def export(arguments: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from rich import console, progress
 
+from distgpt.cli.wrapping import columns, wrap_note
 from distgpt.optim.schedule import Progress
 from distgpt.runs.journal import Record, step_line
 from distgpt.runs.status import seconds_left
@@ -22,13 +23,17 @@ class Lines(Listener):
         self.stream = stream
 
     def note(self, text: str) -> None:
+        self.write(wrap_note(printable(text)))
+
+    def write(self, text: str) -> None:
+        """As it is, with no wrapping."""
         self.stream.write(printable(text) + "\n")
 
     def began(self, run: Running) -> None:
         self.settings = run.description.settings
 
     def logged(self, record: Record) -> None:
-        self.note(step_line(record, self.settings.steps))
+        self.write(step_line(record, self.settings.steps, columns()))
 
     def close(self) -> None:
         pass
@@ -39,11 +44,11 @@ class Bar(Lines):
 
     _bar: Any = None
 
-    def note(self, text: str) -> None:
+    def write(self, text: str) -> None:
         if self._bar:
             self._bar.console.out(printable(text), highlight=False)
         else:
-            super().note(text)
+            super().write(text)
 
     def began(self, run: Running) -> None:
         super().began(run)
@@ -62,10 +67,8 @@ class Bar(Lines):
         self._bar.console.show_cursor()  # Ctrl-Z or SIGKILL would leave it hidden.
 
     def logged(self, record: Record) -> None:
-        if not self._bar.console.is_interactive:  # A dumb terminal shows no bar.
+        if "val_loss" in record or not self._bar.console.is_interactive:  # A dumb terminal shows no bar.
             super().logged(record)
-        elif "val_loss" in record:  # The bar has the speed, and without it this fits 80 columns.
-            self.note(step_line(record, self.settings.steps, speed=False))
 
     def stepped(self, progress: Progress, loss: float) -> None:
         self._loss = 0.9 * self._loss + 0.1 * loss if math.isfinite(self._loss) else loss

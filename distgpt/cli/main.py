@@ -1,8 +1,13 @@
+# PYTHON_ARGCOMPLETE_OK
 """The entry point: reads the command, runs it, and turns what it raises into a message and a status."""
 
 __lazy_modules__ = [  # A command loads only what it needs.
     "distgpt.cli.attention",
     "distgpt.cli.commands",
+    "distgpt.cli.completion",
+    "distgpt.cli.predict",
+    "distgpt.cli.sample",
+    "distgpt.cli.score",
     "distgpt.cli.slurm",
     "distgpt.cli.status",
     "distgpt.cli.train",
@@ -13,9 +18,13 @@ import os
 import sys
 
 from distgpt.cli.attention import attention
-from distgpt.cli.commands import check, dataset, evaluate, export, report, sample
+from distgpt.cli.commands import check, dataset, evaluate, export, report
+from distgpt.cli.completion import complete
 from distgpt.cli.output import discard, explain, log, use_utf8
-from distgpt.cli.parser import parse
+from distgpt.cli.parser import is_run_as_module, parse
+from distgpt.cli.predict import predict
+from distgpt.cli.sample import sample
+from distgpt.cli.score import score
 from distgpt.cli.slurm import slurm
 from distgpt.cli.status import status
 from distgpt.cli.train import train
@@ -33,6 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
             return check(arguments)
         case "sample":
             sample(arguments)
+        case "score":
+            score(arguments)
+        case "predict":
+            predict(arguments)
         case "eval":
             evaluate(arguments)
         case "attention":
@@ -49,9 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def main() -> int:
+    if "_ARGCOMPLETE" in os.environ:  # The shell is asking for completions.
+        return complete()
     use_utf8()
     if sys.argv[0].endswith("launch.py"):
         Program.words = ("python", sys.argv[0])
+    elif is_run_as_module():
+        Program.words = ("python", "-m", "distgpt")
     try:
         return run(parse(sys.argv[1:], " ".join(map(os.path.basename, Program.words))))
     except BrokenPipeError:  # As in `sample | head`: the reader has all that it wants.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import io
 import json
 import os
@@ -97,17 +98,24 @@ def log(text: str) -> None:
     write(sys.stderr, printable(text) + "\n")
 
 
-def show(text: str) -> None:
-    """Results."""
-    print(printable(text), flush=True)
+def show(text: str, end: str = "\n") -> None:
+    """Results. Raises BrokenPipeError once their reader has gone."""
+    try:
+        sys.stdout.write(printable(text) + end)
+        sys.stdout.flush()
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # Windows reports a closed pipe so.
+            raise BrokenPipeError from None
+        raise
 
 
-def show_json(value: Any) -> None:
-    text = json.dumps(value, ensure_ascii=False, indent=2)
-    print(
-        re.sub(r"[^\n -~]", lambda c: c[0] if c[0].isprintable() else json.dumps(c[0])[1:-1], text),
-        flush=True,
-    )
+def show_json(value: Any, indent: int | None = 2) -> None:
+    show(escaped(json.dumps(value, ensure_ascii=False, indent=indent)))
+
+
+def escaped(json_text: str) -> str:
+    """With a JSON escape for each character that cannot be seen, or that a terminal would obey."""
+    return re.sub(r"[^\n -~]", lambda c: c[0] if c[0].isprintable() else json.dumps(c[0])[1:-1], json_text)
 
 
 def explain(error: BaseException) -> tuple[str, int]:

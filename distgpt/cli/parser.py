@@ -2,13 +2,15 @@
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import distgpt
 from distgpt.errors import InputError
 from distgpt.options import duration, flag, options_of, paths, suggestion
-from distgpt.settings import ENGINES, Sampling, Settings
+from distgpt.settings import ENGINES, READING, TOP, Sampling, Settings, Texts
 
 METAVARS = {int: "N", float: "X", str: "TEXT", duration: "TIME", paths: "PATH"}
 
@@ -41,9 +43,25 @@ def add_options(parser: Any, owner: Any) -> None:
             details = {"action": argparse.BooleanOptionalAction}
         elif option.kind is paths:
             details |= {"nargs": "+", "action": "extend"}
+        elif isinstance(option, Texts):
+            details |= {"action": "append"}
         has_default = defaults[name] and defaults[name] is not dataclasses.MISSING
         help = f"{option.help} (default: {defaults[name]})" if has_default else option.help
-        groups[option.group].add_argument(flag(name), help=help, **details)
+        action = groups[option.group].add_argument(flag(name), help=help, **details)
+        if option.choices:  # For argcomplete. The dataclass checks the value, so argparse is not told.
+            action.completer = lambda choices=option.choices, **_: choices
+
+
+def add_data_options(parser: Any, help: str) -> None:
+    """--data, and those of training's flags that say how it is read."""
+    group = parser.add_argument_group("data", "By default, --data is read as the run's text was.")
+    group.add_argument("--data", nargs="+", action="extend", default=[], metavar="PATH", help=help)
+    options = options_of(Settings)
+    for name in READING:
+        details = (
+            {"action": argparse.BooleanOptionalAction} if options[name].kind is bool else {"metavar": "TEXT"}
+        )
+        group.add_argument(flag(name), help=options[name].help, **details)
 
 
 def typed_options(arguments: argparse.Namespace, owner: Any) -> dict[str, Any]:
@@ -68,7 +86,14 @@ def add_slurm_options(parser: Any) -> None:
         parser.add_argument(name, metavar=metavar, default=default, help=shown)
 
 
-def parse(words: Sequence[str], program: str) -> argparse.Namespace:
+def is_run_as_module() -> bool:
+    """Whether this process was started as `python -m distgpt`."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return spec is not None and spec.name == "distgpt.__main__"
+
+
+def parsers(program: str) -> tuple[Parser, Parser]:
+    """The parser of all commands, and that of `train`, which is the command if none is typed."""
     root = Parser(prog=program)
     commands = root.add_subparsers(dest="command", metavar="COMMAND")
     summaries = {}
@@ -77,9 +102,12 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
         summaries[name] = summary
         return commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.")
 
-    def model_command(name: str, summary: str, has_json: bool = True) -> Any:
-        parser = command(name, summary)
-        parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one checkpoint file")
+    def model_command(name: str, summary: str, has_json: bool = True, several: bool = False) -> Any:
+        parser, help = command(name, summary), "a run's folder, or one checkpoint file"
+        if several:
+            parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=help)
+        else:
+            parser.add_argument("run", type=Path, metavar="RUN", help=help)
         parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(default: best)")
         parser.add_argument("--engine", choices=ENGINES, default="compiled", help="(default: compiled)")
         if has_json:
@@ -87,12 +115,14 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
         return parser
 
     train = command("train", "train a character-level GPT, on all of this machine's cores")
+    train.add_argument("--version", action="version", version=f"distgpt {distgpt.__version__}")
     run = train.add_argument_group("run")
+    run.add_argument("--config", type=Path, metavar="FILE", help="options in TOML; the command line wins")
     run.add_argument(
         "--run", type=Path, metavar="DIR", help="the run's folder (default: checkpoints/<data's name>)"
     )
     run.add_argument(
-        "--resume", nargs="?", type=Path, const=True, default=False, metavar="RUN",
+        "--resume", nargs="?", type=Path, const=True, metavar="RUN",
         help="go on with RUN, or with --run, or with the newest run of this data",
     )  # fmt: skip
     run.add_argument(
@@ -103,35 +133,41 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
         action="store_true",
         help="print the settings and the expected duration, and train nothing",
     )
-    run.add_argument("--tensorboard", action="store_true", help="also write event files for TensorBoard")
+    run.add_argument(
+        "--tensorboard", action=argparse.BooleanOptionalAction, help="also write event files for TensorBoard"
+    )
     add_options(train, Settings)
 
     sample = model_command("sample", "write text with a trained model")
     add_options(sample, Sampling)
     sample.add_argument("--novelty", action="store_true", help="say how much is not in the training text")
     sample.add_argument("--new", action="store_true", help="only lines that the run's text lacks, each once")
+    sample.add_argument(
+        "--interactive", action="store_true", help="continue each line that you type, until Ctrl-D"
+    )
+
+    score = model_command("score", "give the log-probability of each text, line or record")
+    score.add_argument("texts", nargs="*", metavar="TEXT", help="a text to score")
+    add_data_options(score, "files or folders whose lines or records are scored; - reads a pipe")
+
+    predict = model_command("predict", "list the likeliest tokens after a prompt")
+    predict.add_argument("--prompt", default="", metavar="TEXT", help="(default: none, for a text's start)")
+    predict.add_argument("--top", type=int, default=TOP, metavar="N", help=f"0: all (default: {TOP})")
 
     evaluate = model_command("eval", "measure a model's loss, beside an n-gram's")
-    evaluate.add_argument(
-        "--data",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help="(default: the run's held-out text)",
-    )
-    evaluate.add_argument("--encoding", metavar="TEXT", help="of --data")
-    evaluate.add_argument(
-        "--lines",
-        action=argparse.BooleanOptionalAction,
-        help="each line of --data is a document (default: as trained)",
-    )
+    add_data_options(evaluate, "files or folders; - reads a pipe (default: the run's held-out text)")
 
     attention = model_command("attention", "draw what each head attends to")
     attention.add_argument("--prompt", required=True, metavar="TEXT", help="the text that the model reads")
+    attention.add_argument("--layer", type=int, metavar="N", help="only this layer, counted from 0")
+    attention.add_argument("--head", type=int, metavar="N", help="only this head, counted from 0")
 
-    report = model_command("report", "write one page about a run, finished or not", has_json=False)
-    report.add_argument("--out", type=Path, metavar="PATH", help="(default: report.html in the run's folder)")
+    report = model_command(
+        "report", "write one page about a run, or one that compares runs", has_json=False, several=True
+    )
+    report.add_argument(
+        "--out", type=Path, metavar="PATH", help="(default: RUN/report.html, or comparison.html)"
+    )
     report.add_argument("--prompt", metavar="TEXT", help="for its samples and maps (default: held-out text)")
 
     export = model_command("export", "write a model for transformers, llama.cpp or Ollama", has_json=False)
@@ -158,6 +194,11 @@ def parse(words: Sequence[str], program: str) -> argparse.Namespace:
     train.description = (
         f"{train.description}\nWithout a command, {program} trains. The others have a --help too:\n{others}"
     )
+    return root, train
+
+
+def parse(words: Sequence[str], program: str) -> argparse.Namespace:
+    root = parsers(program)[0]
     if words and words[0] == "slurm":  # argparse treats -- differently from one Python to the next.
         end = words.index("--") if "--" in words else len(words)
         return root.parse_args(words[:end], argparse.Namespace(options=list(words[end + 1 :])))

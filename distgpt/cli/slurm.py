@@ -7,12 +7,13 @@ import shlex
 import sys
 from pathlib import Path
 
-from distgpt.cli.parser import parse, typed_options
+from distgpt.cli.parser import is_run_as_module, parse, typed_options
 from distgpt.cluster.join import TIMEOUT_VARIABLE
 from distgpt.errors import InputError
-from distgpt.options import Option, accepted, duration, flag
+from distgpt.options import STDIN, Option, accepted, as_path, as_words, duration, flag
 from distgpt.runs.folder import RunFolder, numbered
 from distgpt.settings import Settings
+from distgpt.startup.config import read_config
 from distgpt.startup.resume import default_folder, newest_run
 from distgpt.system.files import CACHE_VARIABLE
 
@@ -51,7 +52,8 @@ exit "$status"
 
 
 def slurm(arguments: argparse.Namespace) -> None:
-    run, words = resumable(arguments.options)
+    run, words = resumable(without_config(arguments.options))
+    program = ["-m", "distgpt"] if is_run_as_module() else [os.path.abspath(sys.argv[0])]
     cpus = arguments.cpus_per_task
     directives = {
         "job-name": re.sub(r"[^A-Za-z0-9_.-]", "_", run.name)[:64].lstrip("-") or "distgpt",
@@ -76,16 +78,34 @@ def slurm(arguments: argparse.Namespace) -> None:
         folder=quoted(os.getcwd()),
         variables="".join(f"export {name}={quoted(os.environ[name])}\n" for name in variables),
         srun=" ".join(_flags(srun)),
-        command=" ".join(map(quoted, [sys.executable, os.path.abspath(sys.argv[0]), *words])),
+        command=" ".join(map(quoted, [sys.executable, *program, *words])),
     )
     print(script, end="", flush=True)
+
+
+def without_config(words: list[str]) -> list[str]:
+    """With the file's options in place of --config, so that editing that file cannot change a queued job."""
+    words = words[1:] if words[:1] == ["train"] else words
+    train = parse(["train", *words], "distgpt")
+    if train.config is None:
+        return words
+    in_file = read_config(as_path(train.config, "--config"))
+    added = {name: value for name, value in in_file.items() if getattr(train, name) is None}
+    if added.get("resume") is False:  # No flag says that.
+        del added["resume"]
+    typed = [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if before != "--config" and word.partition("=")[0] != "--config"
+    ]
+    return [*as_words(added), *typed]
 
 
 def resumable(words: list[str]) -> tuple[Path, list[str]]:
     """The run's folder, and the training options in a form that serves the first start and every restart."""
     if ":" in words:
         raise InputError("srun would take a lone : for the start of another command. Write ./: instead.")
-    train = parse(["train", *(words[1:] if words[:1] == ["train"] else words)], "distgpt")
+    train = parse(["train", *words], "distgpt")
     typed = accepted(Settings, typed_options(train, Settings))  # Better now than after a night in the queue.
     run = train.run
     if isinstance(train.resume, Path):
@@ -96,6 +116,8 @@ def resumable(words: list[str]) -> tuple[Path, list[str]]:
             )
         run = train.resume
     texts = typed.get("data", ()) + typed.get("val_data", ())
+    if STDIN in texts:
+        raise InputError("A batch job cannot read a pipe. Save the text in a file, and give that as --data.")
     if missing := [path for path in texts if not os.path.exists(path)]:
         raise InputError(f"There is no file or folder at {missing[0]}.")
     vacant = (path for path in numbered(default_folder(typed)) if not os.path.lexists(path))

@@ -17,6 +17,15 @@ class Text(NamedTuple):
     newline: int  # -1 if the text has none
 
 
+class Sequences(NamedTuple):
+    """Sequence i reads `lengths[i]` tokens from `starts[i]` on. Each token's target is the next one."""
+
+    tokens: Tokens
+    starts: Integers
+    lengths: Integers
+    total: int
+
+
 def golden_ratio_starts(starts: Integers, count: int, text: Text, seed: int, first: int) -> None:
     """Where the run's windows `first` to `first + count` begin, if each goes into the widest gap so far.
 
@@ -82,6 +91,22 @@ def append_text(batch: Batch, rows: int, text: Text, place: int, length: int, co
         batch.dropout_seeds[rows] = fold_in(key, offset)
         position = position + 1 if position + 1 < context else 0
         rows += 1
+    return rows
+
+
+def load_sequences(batch: Batch, most_rows: int, sequences: Sequences, first: int) -> int:
+    """Overwrite the batch with as many whole sequences as fit, from `first` on. Returns its rows."""
+    rows = 0
+    for sequence in range(first, sequences.total):
+        start, length = sequences.starts[sequence], sequences.lengths[sequence]
+        if rows + length > most_rows:
+            break
+        for position in range(length):
+            batch.tokens[rows] = sequences.tokens[start + position]
+            batch.targets[rows] = sequences.tokens[start + position + 1]
+            batch.positions[rows] = position
+            batch.sequences[rows] = sequence
+            rows += 1
     return rows
 
 

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Annotated, Any, get_args, get_origin
 
 from distgpt.data import batches
+from distgpt.engine import losses
 from distgpt.model import gpt, initialization, primitives, sampling
 from distgpt.optim import adam
 
@@ -22,10 +23,12 @@ KERNELS: tuple[Kernel, ...] = (
     batches.random_starts,
     batches.load_windows,
     batches.append_text,
+    batches.load_sequences,
     batches.next_boundary,
     gpt.forward,
     gpt.loss,
     gpt.backward,
+    losses.sequence_losses,
     adam.sum_gradients,
     adam.sum_and_update,
     sampling.sample_token,

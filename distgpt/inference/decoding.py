@@ -35,19 +35,27 @@ class Decoder:
         self, start: list[int], keys: list[int], length: int, rule: SamplingRule
     ) -> Iterator[tuple[int, int]]:
         """Continue `start` once for each random key. Yields (sequence, token) until <EOS> or `length`."""
-        context, draw = self.model.shape.context, self.engine[sample_token]
+        drawn = self.draw(start, keys, length, rule, set())
+        return ((sequence, token) for sequence, token in drawn if token != self.vocabulary.eos)
+
+    def draw(
+        self, start: list[int], keys: list[int], length: int, rule: SamplingRule, ended: set[int]
+    ) -> Iterator[tuple[int, int]]:
+        """As `generate`, with each <EOS>. That adds its sequence to `ended`, as the caller may too."""
+        context, sample = self.model.shape.context, self.engine[sample_token]
+        bos, eos = self.vocabulary.bos, self.vocabulary.eos
         windows = {sequence: list(start[-context:]) for sequence in range(len(keys))}
         cached, fresh = 0, len(windows[0])
         for place in range(length):
             for sequence, last_row in self.read(windows, cached, fresh):
                 logits = row(self.logits, last_row)
-                logits[self.vocabulary.bos] = -math.inf  # It is never a target, so its logit means nothing.
-                token = draw(logits, self.logits.cols, rule, uniform(fold_in(keys[sequence], place)))
-                if token == self.vocabulary.eos:
-                    del windows[sequence]
-                else:
-                    windows[sequence].append(token)
-                    yield sequence, token
+                logits[bos] = -math.inf  # It is never a target, so its logit means nothing.
+                token = sample(logits, self.logits.cols, rule, uniform(fold_in(keys[sequence], place)))
+                windows[sequence].append(token)
+                if token == eos:
+                    ended.add(sequence)
+                yield sequence, token
+            windows = {sequence: window for sequence, window in windows.items() if sequence not in ended}
             if not windows:
                 return
             cached, fresh = cached + fresh, 1

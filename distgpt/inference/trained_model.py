@@ -3,75 +3,50 @@
 __lazy_modules__ = ["distgpt.export"]
 
 import math
-import secrets
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from copy import replace
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from distgpt.data.corpus import Corpus, prepare_for_scoring
+from distgpt.data.documents import texts_to_score
 from distgpt.data.normalize import normalize
-from distgpt.data.split import LONGEST_SHORT
+from distgpt.data.options import TextOptions
 from distgpt.data.stream import Stream
 from distgpt.engine.engines import Engine, load_engine
 from distgpt.errors import InputError, Logger
 from distgpt.export import export
-from distgpt.inference.attention_maps import Attention, attention_maps
-from distgpt.inference.decoding import Decoder, group_size
+from distgpt.inference.attention_maps import Attention, attention_maps, chosen
+from distgpt.inference.decoding import group_size
+from distgpt.inference.evaluation import Evaluation, stream_loss
 from distgpt.inference.ngram import Ngram
 from distgpt.inference.novelty import CopiedPassage, NewLines, copied_passage, lines_in, new_lines
-from distgpt.inference.scoring import Scorer, open_text, scoring_capacity, scoring_tasks
+from distgpt.inference.parallel import thread_count
+from distgpt.inference.prediction import Prediction, likeliest, next_log_probs
+from distgpt.inference.prompts import encode_prompt
+from distgpt.inference.samples import SampleWriter
+from distgpt.inference.scoring import scoring_capacity
+from distgpt.inference.text_scores import Score, score_texts
 from distgpt.model.activations import workspace_size
 from distgpt.model.gpt import Model
 from distgpt.model.kv_cache import kv_cache_size
 from distgpt.model.parameters import weights_in
-from distgpt.model.rng import FOR_SAMPLES, fold_in
-from distgpt.model.sampling import SamplingRule
-from distgpt.options import AnyPath, Option, accepted, as_path
-from distgpt.runs.checkpoint import Checkpoint, Description, require_same_model
+from distgpt.options import AnyPath, Option, accepted, as_path, flag, suggestion
+from distgpt.runs.checkpoint import Checkpoint, require_same_model
 from distgpt.runs.folder import find_checkpoint
-from distgpt.runs.text import same_corpus, text_options, token_cache
-from distgpt.settings import Sampling, Settings
-from distgpt.system.machine import require_memory, usable_cores
+from distgpt.runs.text import options_for_other_text, same_corpus, token_cache
+from distgpt.settings import READING, TOP, Sampling, Settings
+from distgpt.system.machine import require_memory
 
 NEW_TRIES = (2, 10, 50)  # samples drawn by the end of each round, for each new line that is wanted
-PASSAGE = 500  # characters in a sample, by default
 MIN_STEPS = 100  # A model with fewer is hardly trained, unless its validation loss says otherwise.
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    loss: float  # in nats a character
-    bits_per_char: float
-    perplexity: float
-    chars: int  # that were scored, each document's <EOS> among them
-    unknown_chars: int  # that were left out, as the vocabulary lacks them
-    ngram_loss: float | None  # of a 5-gram model on the same text; None if the training text is gone
-    ngram_share: float | None  # of the training text that it was fitted on: below 1 for large texts
-
-
-def encode_prompt(description: Description, prompt: str) -> tuple[str, list[int]]:
-    """The prompt as the training text would spell it, and the tokens that the model reads for it."""
-    vocabulary, prompt = description.vocabulary, normalize(prompt, description.settings.clean)
-    if description.starts_at_bos:
-        return prompt, [vocabulary.bos, *vocabulary.encode(prompt)]
-    return prompt, vocabulary.encode(prompt or "\n")
+type Paths = AnyPath | Sequence[AnyPath]
 
 
 def _sampling(prompt: str, options: dict[str, Any]) -> Sampling:
     return Sampling(**accepted(Sampling, options | {"prompt": prompt}))
-
-
-def _key(sampling: Sampling) -> int:
-    return fold_in(secrets.randbits(32) if sampling.seed is None else sampling.seed, FOR_SAMPLES)
-
-
-def _rule(sampling: Sampling) -> SamplingRule:
-    return SamplingRule(sampling.temperature, sampling.top_k, sampling.top_p)
 
 
 class TrainedModel:
@@ -81,9 +56,8 @@ class TrainedModel:
         shape = checkpoint.description.shape
         self.model = Model(shape, weights_in(checkpoint.state.weights, shape), dropout=0.0)
         self._has_warned = False
-        self._threads = usable_cores() if engine.name == "compiled" else 1  # Compiled code frees the GIL.
         floats = workspace_size(shape, scoring_capacity(shape)) + kv_cache_size(shape, group_size(shape))
-        require_memory(4 * floats * self._threads, "Use a larger machine, or fewer of its CPUs.")
+        require_memory(4 * floats * thread_count(engine), "Use a larger machine, or fewer of its CPUs.")
 
     def __repr__(self) -> str:
         return f"TrainedModel({str(self.checkpoint.path)!r})"
@@ -101,30 +75,28 @@ class TrainedModel:
         return encode_prompt(self.checkpoint.description, prompt)
 
     def sample(self, prompt: str = "", *, new: bool = False, **options: Any) -> list[str]:
-        """Texts that begin with the prompt. `options`: count, length, temperature, top_k, top_p and seed.
+        """Texts that begin with the prompt. `options`: count, length, temperature, top_k, top_p, seed, stop.
 
         With `new`, only lines that are nowhere in the run's text, each once: fewer, if it writes too few.
         """
         sampling = _sampling(prompt, options)
-        return self._new_lines(sampling) if new else list(self.samples(sampling))
+        if new and not self.settings.lines:
+            raise InputError("--new needs a model of --lines. For this one, --novelty says what is copied.")
+        writer = self.writer(sampling)
+        return self._new_lines(writer) if new else list(writer.texts(range(writer.count)))
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
-        """The characters that follow the prompt in one sample, each as soon as it is drawn."""
+        """The characters that follow the prompt in one sample, each as soon as it is certain."""
         sampling = _sampling(prompt, options)
         if sampling.count not in (None, 1):
             raise InputError("A stream is one sample, so leave count out.")
+        return (character for piece in self.writer(sampling).pieces(range(1)) for character in piece or "")
+
+    def writer(self, sampling: Sampling) -> SampleWriter:
+        """For samples that are printed as they are written, or are too many to hold in memory."""
+        writer = SampleWriter(self.engine, self.model, self.checkpoint.description, sampling)
         self._warn_if_untrained()
-        decoder, keys = Decoder(self.engine, self.model, self.vocabulary, 1), [fold_in(_key(sampling), 0)]
-        drawn = decoder.generate(self.opening(prompt)[1], keys, self._length(sampling), _rule(sampling))
-        return (self.vocabulary.tokens[token] for _, token in drawn)
-
-    def samples(self, sampling: Sampling) -> Iterator[str]:
-        """As `sample`, for more than should be held in memory."""
-        return self._samples(sampling, _key(sampling), range(self._count(sampling)))
-
-    def _length(self, sampling: Sampling) -> int:
-        usual = LONGEST_SHORT if self.checkpoint.description.short_documents else PASSAGE
-        return usual if sampling.length is None else sampling.length
+        return writer
 
     def _warn_if_untrained(self) -> None:
         description = self.checkpoint.description
@@ -140,37 +112,11 @@ class TrainedModel:
                 "so expect noise."
             )
 
-    def _count(self, sampling: Sampling) -> int:
-        return sampling.count or (20 if self.settings.lines else 1)
-
-    def _samples(self, sampling: Sampling, key: int, numbers: range) -> Iterator[str]:
-        prompt, start = self.opening(sampling.prompt)
-        self._warn_if_untrained()
-        size, rule = min(group_size(self.model.shape), len(numbers)), _rule(sampling)
-        local, abandoned = threading.local(), threading.Event()
-
-        def write(first: int) -> list[str]:
-            if not hasattr(local, "decoder"):
-                local.decoder = Decoder(self.engine, self.model, self.vocabulary, size)
-            keys = [fold_in(key, number) for number in numbers[first : first + size]]
-            written: list[list[int]] = [[] for _ in keys]
-            for sequence, token in local.decoder.generate(start, keys, self._length(sampling), rule):
-                if abandoned.is_set():
-                    break
-                written[sequence].append(token)
-            return [prompt + self.vocabulary.decode(tokens) for tokens in written]
-
-        for group in self._in_parallel(write, range(0, len(numbers), size), abandoned):
-            yield from group
-
-    def _new_lines(self, sampling: Sampling) -> list[str]:
-        if not self.settings.lines:
-            raise InputError("--new needs a model of --lines. For this one, --novelty says what is copied.")
-        streams = self.corpus.train, self.corpus.validation
-        count, key, drawn = self._count(sampling), _key(sampling), 0
+    def _new_lines(self, writer: SampleWriter) -> list[str]:
+        streams, count, drawn = (self.corpus.train, self.corpus.validation), writer.count, 0
         found: dict[str, None] = {}
-        for tries in NEW_TRIES if sampling.temperature else NEW_TRIES[:1]:
-            lines = dict.fromkeys(self._samples(sampling, key, range(drawn, tries * count)))
+        for tries in NEW_TRIES if writer.rule.temperature else NEW_TRIES[:1]:
+            lines = dict.fromkeys(writer.texts(range(drawn, tries * count)))
             known = set().union(*(lines_in(stream, self.vocabulary, lines) for stream in streams))
             found |= {line: None for line in lines if line.strip() and line not in known}
             drawn = tries * count
@@ -188,29 +134,70 @@ class TrainedModel:
         prompt = self.opening(prompt)[0]
         return copied_passage(self.corpus, [sample.removeprefix(prompt) for sample in samples])
 
-    def attention(self, prompt: str) -> Attention:
-        """Each head's map, for the tokens that the model reads before it continues this prompt."""
+    def predict(self, prompt: str = "", top: int = TOP) -> list[Prediction]:
+        """The `top` likeliest tokens after the prompt, likeliest first. With 0, all of them."""
+        top = Option(int, "").accept("top", top)
+        log_probs = next_log_probs(self.engine, self.model, self.vocabulary, self._visible_tokens(prompt))
+        self._warn_if_untrained()
+        return likeliest(log_probs, self.vocabulary, top)
+
+    def attention(self, prompt: str, layer: int | None = None, head: int | None = None) -> Attention:
+        """The maps for the tokens that the model reads before it continues this prompt. By default, all."""
+        shape, tokens = self.model.shape, self._visible_tokens(prompt)
+        layers, heads = chosen("layer", layer, shape.layers), chosen("head", head, shape.heads)
+        maps = attention_maps(self.engine, self.model, tokens, layers, heads)
+        return Attention([self.vocabulary.tokens[token] for token in tokens], maps, layers, heads)
+
+    def _visible_tokens(self, prompt: str) -> list[int]:
         tokens, context = self.opening(_sampling(prompt, {}).prompt)[1], self.model.shape.context
         if len(tokens) > context:
             self.log(f"The model sees only the prompt's last {context:,} characters.")
-        tokens = tokens[-context:]
-        names = [self.vocabulary.tokens[token] for token in tokens]
-        return Attention(names, attention_maps(self.engine, self.model, tokens))
+        return tokens[-context:]
 
     def export(self, format: str, out: AnyPath) -> list[Path]:
         """Write the model as `hf` or `gguf`. Returns the folder, or the file and its Modelfile."""
         return export(self.checkpoint, format, as_path(out, "out"))
 
+    def score(self, texts: str | Iterable[str] = (), *, data: Paths = (), **reading: Any) -> list[Score]:
+        """A score for each of the texts, and then for each line or record of `data`.
+
+        `reading` says how `data` is read: encoding, lines, field, template, separator and raw.
+        """
+        return list(self.scores(texts, data=data, **reading))
+
+    def scores(
+        self, texts: str | Iterable[str] = (), *, data: Paths = (), **reading: Any
+    ) -> Generator[Score]:
+        """As `score`, for more than should be held in memory."""
+        if not isinstance(texts, Iterable):
+            raise InputError(f"score needs a text or a list of texts, not {texts!r:.60}. Give files as data.")
+        paths, options = self._reading(data, reading)
+        every: Iterable[str] = map(self._normalized, [texts] if isinstance(texts, str) else texts)
+        if paths:
+            every = chain(every, texts_to_score(paths, options, self.log))
+        self._warn_if_untrained()
+        return score_texts(self.engine, self.model, self.checkpoint.description, every, options.lines)
+
+    def _normalized(self, text: str) -> str:
+        if not isinstance(text, str):
+            raise InputError(f"score needs texts, not {text!r:.60}. Give files as data.")
+        return normalize(text, self.settings.clean)
+
     def evaluate(
-        self, data: AnyPath | Sequence[AnyPath] = (), encoding: str | None = None, lines: bool | None = None
+        self, data: Paths = (), encoding: str | None = None, lines: bool | None = None, **reading: Any
     ) -> Evaluation:
-        """The loss on whole files or, without any, on the run's own held-out text."""
-        paths = [Path(path) for path in accepted(Settings, {"data": data})["data"]]
-        if not paths and lines not in (None, self.settings.lines):
-            raise InputError(
-                "The run's held-out text is read as it was trained. To read one otherwise, give --data."
-            )
-        stream, unknown = self._stream_of(paths, encoding, lines) if paths else (self.corpus.validation, 0)
+        """The loss on whole files or, without any, on the run's own held-out text. `reading`: see `score`."""
+        reading |= {"encoding": encoding, "lines": lines}
+        paths, options = self._reading(data, reading)
+        if paths:
+            stream, unknown = prepare_for_scoring(paths, options, token_cache(), self.vocabulary, self.log)
+        else:
+            for name, value in reading.items():
+                if name != "encoding" and value not in (None, getattr(self.settings, name)):
+                    raise InputError(
+                        f"The run's held-out text is read as it was trained. {flag(name)} needs --data."
+                    )
+            stream, unknown = self.corpus.validation, 0
         loss, chars = self._score(stream)
         try:
             baseline: tuple[float | None, float | None] = self.ngram.loss(stream), self.ngram.share
@@ -220,39 +207,13 @@ class TrainedModel:
         return Evaluation(loss, loss / math.log(2), math.exp(min(loss, 700)), chars, unknown, *baseline)
 
     def _score(self, stream: Stream) -> tuple[float, int]:
-        text, local = open_text(stream, self.vocabulary), threading.local()
+        return stream_loss(self.engine, self.model, self.vocabulary, stream)
 
-        def score(part: tuple[int, int]) -> tuple[float, int]:
-            if not hasattr(local, "scorer"):
-                local.scorer = Scorer(self.engine, self.model.shape)
-            scorer: Scorer = local.scorer
-            return scorer.score(self.model, text, *part)
-
-        ranges = scoring_tasks(self.engine, text, self.model.shape)
-        scores = list(self._in_parallel(score, ranges, threading.Event()))
-        chars = sum(count for _, count in scores)
-        return sum(loss for loss, _ in scores) / chars, chars
-
-    def _stream_of(self, paths: list[Path], encoding: str | None, lines: bool | None) -> tuple[Stream, int]:
-        own = [Path(path) for path in self.settings.data + self.settings.val_data]
-        is_own = all(any(map(path.is_relative_to, own)) for path in paths)  # Others may be saved otherwise.
-        options = text_options(
-            vars(self.settings) | ({} if lines is None else accepted(Settings, {"lines": lines}))
-        )
-        options = replace(options, encoding=encoding or (options.encoding if is_own else "utf-8"))
-        return prepare_for_scoring(paths, options, token_cache(), self.vocabulary)
-
-    def _in_parallel[Result](
-        self, function: Callable[[Any], Result], items: Sequence[Any], abandoned: threading.Event
-    ) -> Iterator[Result]:
-        """The results in order. Sets `abandoned` if the caller leaves early, as on Ctrl-C."""
-        with self.engine.one_thread(), ThreadPoolExecutor(self._threads) as pool:
-            try:
-                for first in range(0, len(items), 64 * self._threads):
-                    yield from pool.map(function, items[first : first + 64 * self._threads])
-            finally:
-                abandoned.set()
-                pool.shutdown(cancel_futures=True)
+    def _reading(self, data: Paths, reading: dict[str, Any]) -> tuple[list[Path], TextOptions]:
+        if unknown := sorted(reading.keys() - set(READING)):
+            raise InputError(f"There is no option {unknown[0]!r:.60}.{suggestion(unknown[0], READING)}")
+        paths = [Path(path) for path in accepted(Settings, {"data": data})["data"]]
+        return paths, options_for_other_text(self.checkpoint.description, paths, **reading)
 
 
 def load_model(run: Path, which: str, engine: str, log: Logger) -> TrainedModel:

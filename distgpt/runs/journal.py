@@ -63,21 +63,27 @@ def append_history(folder: Path, **entry: object) -> None:
     append_line(RunFolder(folder).history, entry)
 
 
-def step_line(record: Record, steps: int | None, speed: bool = True) -> str:
+def step_line(record: Record, steps: int | None, columns: float = math.inf) -> str:
+    """To fit in `columns`, it leaves out the least important figures."""
+
     def number(name: str) -> float:
         return math.nan if record[name] is None else float(record[name])
 
-    parts = [
-        f"step {record['step']}" + (f"/{steps}" if steps else ""),
-        f"loss {number('loss'):.4f}",
-        f"lr {record['lr']:.6f}",
-        f"norm {number('grad_norm'):.2f}",
-    ]
-    if speed:
-        parts.append(f"{record['tokens'] / max(record['seconds'], 1e-9):,.0f} tokens/s")
+    parts = {
+        "step": f"step {record['step']}" + (f"/{steps}" if steps else ""),
+        "loss": f"loss {number('loss'):.4f}",
+        "lr": f"lr {record['lr']:.6f}",
+        "norm": f"norm {number('grad_norm'):.2f}",
+        "speed": f"{record['tokens'] / max(record['seconds'], 1e-9):,.0f} tokens/s",
+    }
     if "network" in record:
-        parts.append(f"network {record['network']:.0%}")
-    return " | ".join(parts + ([f"val {number('val_loss'):.4f}"] if "val_loss" in record else []))
+        parts["network"] = f"network {record['network']:.0%}"
+    if "val_loss" in record:
+        parts["val"] = f"val {number('val_loss'):.4f}"
+    for name in ("speed", "norm", "lr") if "val" in parts else ("norm", "lr"):
+        if len(" | ".join(parts.values())) > columns:
+            del parts[name]
+    return " | ".join(parts.values())
 
 
 class Journal:

@@ -1,0 +1,136 @@
+"""The log-probability of each of many texts. Texts are packed into batches, with no padding.
+
+A model of lines or short documents reads <BOS>, and then predicts the text and <EOS>. A model of long files
+reads what it reads in `sample`: a newline to predict the first character, and the text alone for the rest.
+A text that is longer than the context is read in consecutive windows, as `eval` reads it.
+"""
+
+import threading
+from array import array
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from distgpt.data.batches import Sequences, load_sequences
+from distgpt.engine.engines import Engine, allocate
+from distgpt.engine.losses import sequence_losses
+from distgpt.inference.parallel import in_parallel
+from distgpt.inference.prediction import next_log_probs
+from distgpt.inference.prompts import encode_prompt
+from distgpt.inference.scoring import MICROBATCH_ROWS, MICROBATCHES_PER_TASK, Scorer
+from distgpt.model.gpt import Model, forward
+from distgpt.model.kv_cache import KVCache
+from distgpt.runs.checkpoint import Description
+
+TASK_CHARACTERS = MICROBATCHES_PER_TASK * MICROBATCH_ROWS
+
+
+@dataclass(frozen=True)
+class Score:
+    """`log_prob` and `loss` are None for a text that is empty or has unknown characters."""
+
+    text: str
+    log_prob: float | None  # in nats, summed over the text
+    loss: float | None  # in nats a character
+    chars: int  # that were scored, <EOS> among them
+    unknown_chars: int  # that the vocabulary lacks
+
+
+class Framing(NamedTuple):
+    """What surrounds each text."""
+
+    opening: list[int]  # tokens that are read before it
+    closing: list[int]  # tokens that are scored after it
+    ends_with_newline: bool  # If so, a text that lacks one gets one, before `closing`.
+    first_log_probs: list[float]  # of its first token, if there is no `opening` to predict that from
+
+
+def framing_of(engine: Engine, model: Model, description: Description, as_lines: bool) -> Framing:
+    vocabulary = description.vocabulary
+    if description.starts_at_bos:
+        has_newline = description.short_documents and not as_lines and "\n" in vocabulary.ids
+        return Framing([vocabulary.bos], [vocabulary.eos], has_newline, [])
+    start = encode_prompt(description, "")[1] if "\n" in vocabulary.ids else [vocabulary.bos]
+    return Framing([], [], False, next_log_probs(engine, model, vocabulary, start))
+
+
+def score_texts(
+    engine: Engine, model: Model, description: Description, texts: Iterable[str], as_lines: bool
+) -> Generator[Score]:
+    """In order, and in bounded memory. The texts must be normalised."""
+    framing = framing_of(engine, model, description, as_lines)
+    new_scorer = partial(TextScorer, engine, model, description.vocabulary.ids, framing)
+    with in_parallel(engine, new_scorer, TextScorer.score_all, _tasks(texts)) as results:
+        for scores in results:
+            yield from scores
+
+
+def _tasks(texts: Iterable[str]) -> Iterator[list[str]]:
+    task, characters = [], 0
+    for text in texts:
+        task.append(text)
+        characters += len(text) + 1
+        if characters >= TASK_CHARACTERS:
+            yield task
+            task, characters = [], 0
+    if task:
+        yield task
+
+
+class TextScorer(Scorer):
+    def __init__(self, engine: Engine, model: Model, ids: dict[str, int], framing: Framing) -> None:
+        super().__init__(engine, model.shape)
+        self.model, self.ids, self.known, self.framing = model, ids, frozenset(ids), framing
+        # The compiled engine converts a named tuple's fields once, if it gets the same tuple again.
+        self._batches = [self.batch._replace(rows=rows) for rows in range(self.capacity.rows + 1)]
+        self._no_cache = KVCache(allocate(1), 0)
+
+    def score_all(self, texts: list[str], abandoned: threading.Event) -> list[Score]:
+        opening, closing, ends_with_newline, first_log_probs = self.framing
+        context, id_of = self.model.shape.context, self.ids.__getitem__
+        tokens, starts, lengths = list[int](), list[int](), list[int]()
+        spans: list[tuple[int, int, int] | None] = []  # each text's first sequence, their end, and its chars
+        for text in texts:
+            if not text or not self.known.issuperset(text):
+                spans.append(None)
+                continue
+            start, first = len(tokens), len(starts)
+            tokens += opening
+            tokens += map(id_of, text + "\n" if ends_with_newline and text[-1] != "\n" else text)
+            tokens += closing
+            chars, last = len(tokens) - start - len(opening), len(tokens) - 1
+            while start < last:
+                starts.append(start)
+                lengths.append(min(context, last - start))
+                start += context
+            spans.append((first, len(starts), chars))
+
+        losses, scores = self._losses(tokens, starts, lengths, abandoned), []
+        for text, span in zip(texts, spans, strict=True):
+            if span is None:
+                scores.append(Score(text, None, None, 0, sum(c not in self.known for c in text)))
+            else:
+                first, stop, chars = span
+                loss = sum(losses[first:stop]) - (0.0 if opening else first_log_probs[id_of(text[0])])
+                scores.append(Score(text, -loss, loss / chars, chars, 0))
+        return scores
+
+    def _losses(
+        self, tokens: list[int], starts: list[int], lengths: list[int], abandoned: threading.Event
+    ) -> list[float]:
+        """Of each sequence."""
+        if not starts:
+            return []
+        buffers = array("H", tokens), array("q", starts), array("q", lengths)
+        sequences = Sequences(
+            memoryview(buffers[0]), memoryview(buffers[1]), memoryview(buffers[2]), len(starts)
+        )
+        engine, losses, first = self.engine, allocate(len(starts)), 0
+        while first < sequences.total and not abandoned.is_set():
+            rows = engine[load_sequences](self.batch, self.capacity.rows, sequences, first)
+            batch, work = self._batches[rows], self.workspace_for(rows)
+            engine[forward](self.model, batch, work, self._no_cache)
+            engine[sequence_losses](losses, work.activations.logits, batch)
+            first = batch.sequences[rows - 1] + 1
+        return list(losses)
