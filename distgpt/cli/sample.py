@@ -8,11 +8,11 @@ import io
 import sys
 from copy import replace
 
-from distgpt.api import TrainedModel
 from distgpt.cli.commands import model_of
 from distgpt.cli.output import log, show, show_json, write
 from distgpt.cli.parser import typed_options
 from distgpt.errors import InputError
+from distgpt.inference.trained_model import TrainedModel
 from distgpt.settings import Sampling
 
 BETWEEN_PASSAGES = "-" * 40 + "\n"

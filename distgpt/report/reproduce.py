@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from distgpt.options import command, options_of
-from distgpt.runs.checkpoint import Description
+from distgpt.runs.checkpoint import FORMAT, Description
 from distgpt.runs.journal import CHANGEABLE, Record
 from distgpt.settings import Settings
 
@@ -34,6 +34,8 @@ def reproduction(description: Description, launches: list[Record], run: Path) ->
         caveats.append(
             f"The run was extended at step {description.progress.warm_from:,}, with a new warm-up."
         )
+    if description.first_format < FORMAT:
+        caveats.append("The run began under an earlier release, whose split and windows may differ.")
     if values["time"]:
         caveats.append("With --time the schedule follows the clock, so the weights will differ.")
     if "sampler" in description.typed:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from distgpt.errors import InputError
 from distgpt.inference.decoding import Decoder
-from distgpt.inference.trained_model import encode_prompt
+from distgpt.inference.prompts import encode_prompt
 from distgpt.model.gpt import Model
 from distgpt.model.parameters import weights_in
 from distgpt.model.rng import FOR_SAMPLES, fold_in
