@@ -152,3 +152,20 @@ def test_python_callers_mistakes_are_named(lines_run, sentences):
     with pytest.raises(api.InputError, match="Did you mean field"):
         model.score(data=sentences, feild="a")
     assert model.score([]) == []
+
+
+def test_records_and_pipes_are_scored_as_their_texts(lines_run, tmp_path):
+    texts, model = ["O gato leu.", "", "A irmã comeu."], api.load(lines_run)
+    expected = [pytest.approx(vars(score), abs=1e-4) for score in model.score(texts)]
+    (table := tmp_path / "a.csv").write_text(
+        "id,body\n1,O gato leu.\n2,\n3,A irmã comeu.\n", encoding="cp1252"
+    )
+    for words, piped in (
+        ([table, "--field", "body", "--encoding", "cp1252"], ""),
+        ([table, "--template", "{body}", "--encoding", "cp1252"], ""),
+        (["-"], "\n".join(texts)),
+    ):
+        scores = as_json("score", lines_run, "--data", *words, input=piped)["scores"]
+        result = as_json("eval", lines_run, "--data", *words, input=piped)
+        assert scores == expected
+        assert result["loss"] * result["chars"] == pytest.approx(-sum(s["log_prob"] or 0 for s in scores))
