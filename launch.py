@@ -1,3 +1,4 @@
+# PYTHON_ARGCOMPLETE_OK
 """python launch.py --workers 8"""
 
 import sys

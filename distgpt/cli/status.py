@@ -6,7 +6,7 @@ from typing import Any
 from distgpt.cli.output import log, show, show_json
 from distgpt.errors import InputError
 from distgpt.options import command
-from distgpt.runs.status import status_of
+from distgpt.runs.status import differing_settings, status_of
 from distgpt.system.formatting import display_path, format_duration
 
 
@@ -50,20 +50,12 @@ def show_one(status: dict[str, Any], is_folder: bool) -> None:
 
 def show_table(statuses: list[dict[str, Any]]) -> None:
     """A row for each run, with a column for each setting in which they differ."""
-    differing = [
-        name for name in statuses[0]["settings"] if len({str(s["settings"][name]) for s in statuses}) > 1
-    ]
+    differing = differing_settings(statuses)
     rows = [
-        facts(s) | {name.replace("_", "-"): format_setting(s["settings"][name]) for name in differing}
-        for s in statuses
+        facts(status) | {name.replace("_", "-"): values[number] for name, values in differing.items()}
+        for number, status in enumerate(statuses)
     ]
     rows.insert(0, {name: name for name in rows[0]})
     widths = {name: max(len(row[name]) for row in rows) for name in rows[0]}
     for row in rows:
         show("  ".join(row[name].ljust(width) for name, width in widths.items()).rstrip())
-
-
-def format_setting(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(str(display_path(path)) for path in value) or "-"
-    return "-" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

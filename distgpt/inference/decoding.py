@@ -74,5 +74,7 @@ class Decoder:
                     batch.tokens[rows] = windows[sequence][position]
                     batch.positions[rows], batch.sequences[rows] = position, sequence
                     rows += 1
-            self.engine[forward](self.model, batch._replace(rows=rows), self.workspace_for(rows), self.cache)
+            if rows != batch.rows:  # The engine is quicker with an argument that it has seen before.
+                batch = self.batch = batch._replace(rows=rows)
+            self.engine[forward](self.model, batch, self.workspace_for(rows), self.cache)
             yield from zip(some, range(fresh - 1, rows, fresh), strict=True)
