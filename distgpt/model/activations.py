@@ -1,5 +1,6 @@
 """What the forward pass reads and saves, and the backward pass's gradients. Each is declared once, here."""
 
+from array import array
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
@@ -99,10 +100,8 @@ def workspaces(
     for size in _part_sizes(shape, capacity):
         parts.append(memory[:size])
         memory = memory[size:]
-    outer, *saved, probabilities, d_probabilities, cos_sin = parts
-    table = matrix(cos_sin, shape.context, shape.width // shape.heads)
-    if shape.architecture.rope:
-        fill_cos_sin(table)
+    outer, *saved, probabilities, d_probabilities = parts
+    table = _rope_table(shape.context * shape.architecture.rope, shape.width // shape.heads, memory.format)
 
     @lru_cache(maxsize=64)
     def for_rows(rows: int) -> Workspace:
@@ -117,6 +116,14 @@ def workspaces(
     return for_rows
 
 
+@lru_cache(maxsize=4)
+def _rope_table(positions: int, head_size: int, item: str) -> Matrix:
+    """It is only read, so all workspaces share it."""
+    zeros: Any = memoryview(array(item, [0]) * (positions * head_size + 1))
+    fill_cos_sin(table := matrix(zeros, positions, head_size))
+    return table
+
+
 def _part_sizes(shape: Shape, capacity: Capacity) -> list[int]:
     outer, block = (_offsets(owner, shape, capacity)[1] for owner in (Activations, BlockActivations))
     one_query_block = query_block_size(shape.context) * shape.context
@@ -126,7 +133,6 @@ def _part_sizes(shape: Shape, capacity: Capacity) -> list[int]:
         *[block] * (shape.layers if capacity.keeps_blocks else 1),
         every_head if capacity.keeps_probabilities else one_query_block,
         one_query_block,
-        shape.context * shape.width // shape.heads,
     ]
 
 
