@@ -25,6 +25,12 @@ NEED_LAZY_IMPORTS = {
 }
 
 
+def pytest_sessionstart(session):
+    """The tests set COLUMNS for the commands that they run. Keep pytest's own lines as wide as they were."""
+    writer = session.config.get_terminal_writer()
+    writer.fullwidth = writer.fullwidth
+
+
 def pytest_runtest_setup(item):
     if item.originalname in NEED_LAZY_IMPORTS and not hasattr(sys, "get_lazy_imports"):
         pytest.skip("needs lazy imports")

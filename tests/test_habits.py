@@ -73,6 +73,7 @@ def test_the_module_trains_and_names_itself_in_commands(sentences, tmp_path):
         ("python -m distgpt --lay", {"--layers"}),
     ],
 )
+@pytest.mark.skipif(os.name == "nt", reason="argcomplete asks bash for file names")
 def test_the_shell_gets_completions(tmp_path, line, expected):
     (tmp_path / "my-run").mkdir()
     asked = {
