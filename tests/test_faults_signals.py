@@ -124,6 +124,8 @@ def test_sigkill_leaves_nothing_behind_and_the_metrics_are_mended(stage, undistu
 def test_sigkill_takes_a_frozen_worker_along_and_shared_memory_has_no_name(stage):
     stage.launch(at=5)
     workers = stage.workers
+    # Training begins with the first worker that is ready. One that has mapped the text has finished starting.
+    wait_for(lambda: any(area.path.endswith(".train") for area in workers[0].memory_maps()))
     assert not [area.path for area in workers[0].memory_maps() if area.path.startswith("/dev/shm")]
     workers[0].suspend()
     stage.process.kill()
