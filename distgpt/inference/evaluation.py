@@ -22,11 +22,11 @@ class Evaluation:
 
 
 def stream_loss(engine: Engine, model: Model, vocabulary: Vocabulary, stream: Stream) -> tuple[float, int]:
-    """The mean loss, and how many tokens it is for."""
+    """The loss in nats a character, and how many characters it is for."""
     text = open_text(stream, vocabulary)
     with in_parallel(
         engine,
-        lambda: Scorer(engine, model.shape),
+        lambda: Scorer(engine, model.shape, vocabulary),
         lambda scorer, part, _: scorer.score(model, text, *part),
         scoring_tasks(engine, text, model.shape),
     ) as results:

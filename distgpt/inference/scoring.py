@@ -19,8 +19,7 @@ Range = tuple[int, int]
 
 
 def open_text(stream: Stream, vocabulary: Vocabulary) -> Text:
-    newline = vocabulary.tokens.index("\n") if "\n" in vocabulary.tokens else -1
-    return Text(stream.open(), stream.length, vocabulary.bos, newline)
+    return Text(stream.open(), stream.length, vocabulary.bos, vocabulary.ids.get("\n", -1))
 
 
 def scoring_capacity(shape: Shape) -> Capacity:
@@ -58,17 +57,17 @@ def subset_tasks(engine: Engine, text: Text, shape: Shape, tokens: int) -> list[
 
 
 class Scorer:
-    def __init__(self, engine: Engine, shape: Shape) -> None:
-        self.engine, self.capacity = engine.caching(), scoring_capacity(shape)
+    def __init__(self, engine: Engine, shape: Shape, vocabulary: Vocabulary) -> None:
+        self.engine, self.capacity, self.vocabulary = engine.caching(), scoring_capacity(shape), vocabulary
         self.workspace_for = engine.workspaces(shape, self.capacity)
         self.batch = empty_batch(self.capacity.rows)
 
     def score(self, model: Model, text: Text, start: int, stop: int) -> tuple[float, int]:
-        """The summed loss of a range, and how many tokens it is for."""
+        """The summed loss of a range, and how many characters it is for."""
         engine, context = self.engine, model.shape.context
         loss, count = 0.0, 0
         for first, end in split_text(engine, text, start, stop, self.capacity.rows, context):
             if rows := engine[append_text](self.batch, 0, text, first, end - first, context, 0):
                 loss += engine[gpt.loss](model, self.batch._replace(rows=rows), self.workspace_for(rows))
-                count += rows
+                count += self.vocabulary.characters_in(self.batch.targets[:rows])
         return loss, count

@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from distgpt.data.batches import Sequences, load_sequences
+from distgpt.data.vocabulary import Vocabulary
 from distgpt.engine.engines import Engine, allocate
 from distgpt.engine.losses import sequence_losses
 from distgpt.inference.parallel import in_parallel
@@ -60,7 +61,7 @@ def score_texts(
 ) -> Generator[Score]:
     """In order, and in bounded memory. The texts must be normalised."""
     framing = framing_of(engine, model, description, as_lines)
-    new_scorer = partial(TextScorer, engine, model, description.vocabulary.ids, framing)
+    new_scorer = partial(TextScorer, engine, model, description.vocabulary, framing)
     with in_parallel(engine, new_scorer, TextScorer.score_all, _tasks(texts)) as results:
         for scores in results:
             yield from scores
@@ -79,8 +80,9 @@ def _tasks(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 class TextScorer(Scorer):
-    def __init__(self, engine: Engine, model: Model, ids: dict[str, int], framing: Framing) -> None:
-        super().__init__(engine, model.shape)
+    def __init__(self, engine: Engine, model: Model, vocabulary: Vocabulary, framing: Framing) -> None:
+        super().__init__(engine, model.shape, vocabulary)
+        ids = vocabulary.ids
         self.model, self.ids, self.known, self.framing = model, ids, frozenset(ids), framing
         # The compiled engine converts a named tuple's fields once, if it gets the same tuple again.
         self._batches = [self.batch._replace(rows=rows) for rows in range(self.capacity.rows + 1)]

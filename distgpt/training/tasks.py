@@ -44,7 +44,7 @@ class TaskContext:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.engine, self.shape)
+        return Scorer(self.engine, self.shape, self.job.corpus.vocabulary)
 
     def gradient_of(self, shard: int) -> Weights:
         if shard not in self.gradients:
