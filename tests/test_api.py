@@ -161,7 +161,7 @@ def test_samples_through_training_are_few_and_leave_the_weights_alone(sentences,
 
 
 def test_failing_samples_do_not_cost_the_run(sentences, tmp_path, monkeypatch):
-    monkeypatch.setattr(recorders, "Decoder", None)
+    monkeypatch.setattr(recorders, "SampleWriter", None)
     notes = Notes()
     assert api.train(sentences, run=tmp_path, steps=200, listener=notes, **QUICK).step == 200
     assert sum("without samples" in line for line in notes.lines) == 1

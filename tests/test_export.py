@@ -12,7 +12,6 @@ from trained_runs import launch_without
 
 import distgpt as api
 from distgpt.inference.decoding import Decoder
-from distgpt.model.matrix import row
 
 pytest_plugins = ["trained_runs"]
 
@@ -28,8 +27,7 @@ def our_greedy_text(run, prompt=PROMPT):
 
 def our_logits(model, tokens):
     decoder = Decoder(model.engine, model.model, model.vocabulary, 1)
-    list(decoder.read({0: tokens}, 0, len(tokens)))
-    return [list(row(decoder.logits, i)) for i in range(len(tokens))]
+    return [decoder.log_probs_after(tokens[: end + 1]) for end in range(len(tokens))]
 
 
 @pytest.fixture

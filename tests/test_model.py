@@ -1,6 +1,7 @@
 """The model's mathematics, on both engines."""
 
 import ast
+import itertools
 import math
 import random
 import sys
@@ -14,7 +15,7 @@ from distgpt.engine.engines import allocate
 from distgpt.engine.gradient_check import loss_and_gradient
 from distgpt.engine.probe import random_batch, random_model
 from distgpt.inference.attention_maps import attention_maps
-from distgpt.inference.decoding import Decoder
+from distgpt.inference.decoding import Decoder, Start
 from distgpt.model import attention, gpt, multi_head
 from distgpt.model.gpt import Model
 from distgpt.model.layers import dropout
@@ -168,24 +169,25 @@ def test_cached_decoding_equals_the_full_forward_pass(engine, arch, context, pro
     decoder = Decoder(engine, model, vocabulary, sequences=3)
     read, checked = decoder.read, []
 
-    def read_and_compare(windows, cached, fresh):
-        for sequence, last_row in read(windows, cached, fresh):
-            batch = random_batch(shape, [len(windows[sequence])])
-            for i, token in enumerate(windows[sequence]):
-                batch.tokens[i] = token
-            logits = row(decoder.logits, last_row)
-            assert distance(logits, logits_of(engine, model, batch)[-1]) < 1e-5
-            checked.append(tuple(windows[sequence]))
-            logits[vocabulary.eos] = -math.inf
-            yield sequence, last_row
+    def read_and_compare(sequences):
+        logits = read(sequences)
+        for i, sequence in enumerate(sequences):
+            window = decoder.windows[sequence]
+            assert window == texts[sequence][-len(window) :]
+            assert min(len(texts[sequence]), context * 3 / 4) <= len(window) <= context
+            batch = random_batch(shape, [len(window)])
+            for position, token in enumerate(window):
+                batch.tokens[position] = token
+            assert distance(row(logits, i), logits_of(engine, model, batch)[-1]) < 1e-5
+            checked.append(sequence)
+        return logits
 
     decoder.read = read_and_compare
-    texts = [list(range(prompt)) for _ in range(3)]
-    for sequence, token in decoder.generate(list(range(prompt)), [1, 2, 3], 20, SamplingRule(1.0, 0, 1.0)):
-        seen = checked[-1]
-        assert seen == tuple(texts[sequence][-len(seen) :])
-        assert min(len(texts[sequence]), context * 3 / 4) <= len(seen) <= context
-        texts[sequence].append(token)
+    texts = [list(range(prompt)), list(range(prompt)), list(range(prompt + 1))]
+    steps = decoder.draw([Start(list(text)) for text in texts], [1, 2, 3], SamplingRule(1.0, 0, 1.0), set())
+    for step in itertools.islice(steps, 20):
+        for sequence, token in step:
+            texts[sequence].append(token)
     assert len(checked) == 60
     assert len(set(map(tuple, texts))) == 3
 

@@ -4,7 +4,7 @@ import argparse
 import bisect
 import shutil
 
-from rich.cells import set_cell_size
+from rich.cells import cell_len, set_cell_size
 
 from distgpt.cli.commands import model_of
 from distgpt.cli.output import show, show_json
@@ -26,7 +26,9 @@ def attention(arguments: argparse.Namespace) -> None:
         show_json(vars(result))
         return
     columns = shutil.get_terminal_size().columns
-    cell = 2 if 3 + 2 * len(result.tokens) <= columns else 1  # Two columns make a square.
+    cell = (
+        2 if margin_for(result.labels) + 2 * len(result.tokens) <= columns else 1
+    )  # Two columns make a square.
     show(LEGEND)
     for layer, maps in zip(result.layers, result.attention, strict=True):
         drawn = [
@@ -39,11 +41,21 @@ def attention(arguments: argparse.Namespace) -> None:
             show("\n" + "\n".join(GAP.join(parts).rstrip() for parts in rows))
 
 
+def margin_for(labels: list[str]) -> int:
+    """The columns for the labels of the rows."""
+    return max(2, *map(cell_len, labels)) + 1
+
+
 def drawing(title: str, weights: Map, labels: list[str], cell: int) -> list[str]:
     """Lines of one width, so that several maps can stand side by side."""
-    lines = [title, "   " + "".join(set_cell_size(label, cell) for label in labels)]
+    margin = margin_for(labels)
+    # A column has room for only the start of its token, which says more without the space before a word.
+    lines = [
+        title,
+        " " * margin + "".join(set_cell_size(label.lstrip("·") or label, cell) for label in labels),
+    ]
     for query, row in enumerate(weights):
         shades = "".join(SHADES[bisect.bisect(LIMITS, weight)] * cell for weight in row[: query + 1])
-        lines.append(set_cell_size(labels[query], 3) + shades)
-    width = max(len("layer 000, head 000"), 3 + cell * len(labels))
+        lines.append(set_cell_size(labels[query], margin) + shades)
+    width = max(len("layer 000, head 000"), margin + cell * len(labels))
     return [set_cell_size(line, width) for line in lines]

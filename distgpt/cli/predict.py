@@ -21,7 +21,8 @@ def predict(arguments: argparse.Namespace) -> None:
     widest = max(map(width_of, labels))
     for label, one in zip(labels, predictions, strict=True):
         padding = " " * (widest - width_of(label))
-        show(f"{label}{padding} {one.probability:7.2%} {bar(one.probability)}".rstrip())
+        whole = f" in {one.overlap + one.token!r}" if one.overlap else ""
+        show(f"{label}{padding} {one.probability:7.2%} {bar(one.probability)}".rstrip() + whole)
 
 
 def bar(probability: float) -> str:

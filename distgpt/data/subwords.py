@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import sentencepiece
 
 from distgpt.data.bpe import BYTE_TOKENS, FIRST_LEARNT, PIECE, SPACE
-from distgpt.data.vocabulary import BOS, EOS, MAX_TOKENS, Vocabulary
+from distgpt.data.vocabulary import BOS, EOS, MAX_TOKENS, SURROGATE, Vocabulary
 from distgpt.errors import InputError
 from distgpt.system.machine import usable_cores
 
@@ -29,7 +29,7 @@ def learn_subwords(texts: Iterable[str], size: int) -> Vocabulary:
         raise InputError(f"There can be {MIN_SUBWORDS} to {MAX_TOKENS:,} sub-word tokens, not {size:,}.")
     pieces = [text[start : start + PIECE] for text in texts for start in range(0, len(text), PIECE)]
     alphabet = _alphabet(pieces, size)
-    merged = _merged_tokens(pieces, alphabet, size - FIRST_LEARNT - len(alphabet)) if alphabet else []
+    merged = _merged_tokens(pieces, alphabet, size - FIRST_LEARNT - len(alphabet))
     return Vocabulary((BOS, EOS, *BYTE_TOKENS, *merged, *alphabet), is_subword=True)
 
 
@@ -39,17 +39,18 @@ def _alphabet(pieces: list[str], size: int) -> list[str]:
     for piece in pieces:
         counts.update(piece)
     least = counts.total() / (RARITY * size)
-    common = [
-        c for c in counts if counts[c] >= least and c not in _RESERVED and not "\ud800" <= c <= "\udfff"
-    ]
+    common = [c for c in counts if counts[c] >= least and c not in _RESERVED and not SURROGATE.match(c)]
     common.sort(key=lambda character: (-counts[character], character))
-    return common[: int(ALPHABET_SHARE * (size - FIRST_LEARNT))]
+    alphabet = common[: int(ALPHABET_SHARE * (size - FIRST_LEARNT))]
+    return alphabet if " " in alphabet else [*alphabet, " "]  # llama.cpp cannot spell a space in bytes.
 
 
 def _merged_tokens(pieces: list[str], alphabet: list[str], count: int) -> list[str]:
     """At most `count` tokens of several characters, in the order in which they were merged."""
     spelled = re.compile(f"[{re.escape(''.join(alphabet))}]+")
     runs = [run.replace("\t", _TAB) for piece in pieces for run in spelled.findall(piece)]
+    if not runs:
+        return []
     # The trainer strips line ends from each sentence. A digit protects them, and merges with nothing.
     sentences = (f"{run}0" for run in runs)
     model = io.BytesIO()

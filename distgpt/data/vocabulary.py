@@ -1,5 +1,6 @@
 """The list of tokens that a model knows. A token's id is its place in the list."""
 
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ BOS = "<BOS>"
 EOS = "<EOS>"
 MAX_TOKENS = 65_535  # Ids are stored in 16 bits.
 LONGEST_SUBWORD = 64  # characters
+SURROGATE = re.compile("[\ud800-\udfff]")  # Python can hold one, but it is no character and has no UTF-8.
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,14 @@ class Vocabulary:
         return tuple(spellings)
 
     @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Each token's text, for people. A marker or a part of a character keeps its name, such as <0xC3>."""
+        return tuple(
+            spelling.decode() if len(spelling) == 1 and spelling.isascii() else token
+            for token, spelling in zip(self.tokens, self.spellings, strict=True)
+        )
+
+    @cached_property
     def lengths(self) -> tuple[int, ...]:
         """The characters that each token counts for in a loss: those that begin in it, or 1 for a marker."""
         return tuple(
@@ -111,6 +121,12 @@ class Vocabulary:
     @cached_property
     def _encoder(self) -> BytePairEncoder:
         return BytePairEncoder(self.tokens)
+
+    def unknown_in(self, text: str) -> int:
+        """How many of its characters cannot be encoded. For sub-words, those are lone surrogates."""
+        if self.is_subword:
+            return len(SURROGATE.findall(text))
+        return 0 if self.ids.keys() >= set(text) else sum(character not in self.ids for character in text)
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text's tokens, with no markers."""
@@ -154,11 +170,7 @@ def _check_subwords(tokens: tuple[str, ...]) -> None:
 
 
 def _is_text(token: object, longest: int) -> bool:
-    return (
-        isinstance(token, str)
-        and 1 <= len(token) <= longest
-        and not any("\ud800" <= character <= "\udfff" for character in token)
-    )
+    return isinstance(token, str) and 1 <= len(token) <= longest and not SURROGATE.search(token)
 
 
 def _name(characters: Sequence[str], most: int = 10) -> str:

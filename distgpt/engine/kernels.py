@@ -31,7 +31,7 @@ KERNELS: tuple[Kernel, ...] = (
     losses.sequence_losses,
     adam.sum_gradients,
     adam.sum_and_update,
-    sampling.sample_token,
+    sampling.sample_tokens,
 )
 
 

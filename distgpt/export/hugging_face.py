@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from distgpt.data.vocabulary import BOS, EOS
+from distgpt.data.vocabulary import BOS, EOS, Vocabulary
 from distgpt.errors import InputError
 from distgpt.export.tensors import tensors_of
 from distgpt.model.layers import EPSILON
@@ -68,7 +68,6 @@ def generation_config(description: Description) -> dict[str, Any]:
 
 
 def tokenizer(description: Description) -> dict[str, Any]:
-    """Byte-pair encoding without any merges leaves every character a token."""
     vocabulary = description.vocabulary
     opening = [{"SpecialToken": {"id": BOS, "type_id": 0}}] if description.starts_at_bos else []
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
@@ -88,10 +87,26 @@ def tokenizer(description: Description) -> dict[str, Any]:
             "pair": [*opening, first, second],
             "special_tokens": {BOS: {"id": BOS, "ids": [vocabulary.bos], "tokens": [BOS]}},
         },
-        "decoder": {"type": "Fuse"},
-        # Naming a token that does not exist makes an unknown character an error. Otherwise it would vanish.
-        "model": {"type": "BPE", "vocab": vocabulary.ids, "merges": [], "unk_token": "<unknown character>"},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {
+            "type": "BPE",
+            "vocab": vocabulary.ids,
+            "merges": merges(vocabulary),
+            "byte_fallback": vocabulary.is_subword,
+            # No such token exists, so an unknown character is an error. Otherwise it would vanish.
+            "unk_token": "<unknown character>",
+        },
     }
+
+
+def merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """Each pair of tokens that spells a third, in that one's order. Characters have none."""
+    return [
+        (token[:cut], token[cut:])
+        for token, length in zip(vocabulary.tokens, vocabulary.lengths, strict=True)
+        for cut in range(1, length)
+        if token[:cut] in vocabulary.ids and token[cut:] in vocabulary.ids
+    ]
 
 
 def tokenizer_config(description: Description) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from distgpt.data.bpe import BYTE_TOKENS, SPACE
 from distgpt.data.split import LONGEST_SHORT
 from distgpt.data.vocabulary import BOS, EOS
 from distgpt.errors import InputError
@@ -16,8 +17,7 @@ from distgpt.runs.checkpoint import Checkpoint, Description
 from distgpt.settings import Sampling
 from distgpt.system.files import staged_output
 
-SPACE = "\u2581"  # as SentencePiece spells it
-MAX_WRITTEN = 300  # A model of long files almost never ends by itself.
+MAX_WRITTEN = 300  # tokens. A model of long files almost never ends by itself.
 
 
 def write_files(checkpoint: Checkpoint, out: Path) -> list[Path]:
@@ -79,17 +79,18 @@ def paired(rows: Array, heads: int) -> Array:
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, description: Description) -> None:
-    """As a unigram vocabulary, which needs no byte tokens that the model has never learnt to avoid."""
+    """Sub-words are SentencePiece's BPE. Characters are its unigram kind, which needs no byte tokens."""
     vocabulary = description.vocabulary
     kinds = dict.fromkeys((BOS, EOS), gguf.TokenType.CONTROL)
-    tokens = [SPACE if token == " " else token for token in vocabulary.tokens]
+    kinds |= dict.fromkeys(BYTE_TOKENS, gguf.TokenType.BYTE)
+    tokens = [token.replace(" ", SPACE) for token in vocabulary.tokens]
     if SPACE in vocabulary.ids:  # User-defined tokens are read and written as they are.
         kinds |= dict.fromkeys((" ", SPACE), gguf.TokenType.USER_DEFINED)
         tokens = list(vocabulary.tokens)
-    writer.add_tokenizer_model("t5")
+    writer.add_tokenizer_model("llama" if vocabulary.is_subword else "t5")
     writer.add_token_list(tokens)
     writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in vocabulary.tokens])
-    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_scores([float(-index if vocabulary.is_subword else 0) for index in range(len(tokens))])
     writer.add_bos_token_id(vocabulary.bos)
     writer.add_eos_token_id(vocabulary.eos)
     writer.add_pad_token_id(vocabulary.eos)
@@ -101,7 +102,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, description: Description) -> None:
 
 
 def modelfile(description: Description, name: str) -> str:
-    """Ollama's defaults are for chat models, and a repeat penalty ruins a vocabulary of characters."""
+    """Ollama's defaults are for chat models, and a repeat penalty ruins a small vocabulary."""
     parameters = {
         "temperature": Sampling.temperature,
         "top_k": 0,

@@ -27,8 +27,12 @@ class Attention:
 
     @property
     def labels(self) -> list[str]:
-        """One character that can be seen, for each token."""
-        return [VISIBLE.get(token, token if token.isprintable() else "\ufffd") for token in self.tokens]
+        """Each token's text, in characters that can be seen."""
+        return [VISIBLE.get(token) or "".join(map(_visible, token)) for token in self.tokens]
+
+
+def _visible(character: str) -> str:
+    return VISIBLE.get(character, character if character.isprintable() else "\ufffd")
 
 
 def chosen(name: str, number: int | None, count: int) -> list[int]:

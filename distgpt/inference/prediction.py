@@ -3,31 +3,28 @@
 import math
 from dataclasses import dataclass
 
-from distgpt.data.vocabulary import Vocabulary
-from distgpt.engine.engines import Engine
-from distgpt.inference.decoding import Decoder
-from distgpt.model.gpt import Model
-from distgpt.model.matrix import row
+from distgpt.inference.decoding import Decoder, Start
+from distgpt.inference.healing import weigh_starts
 
 
 @dataclass(frozen=True)
 class Prediction:
-    token: str  # its text, or <EOS> for the end of the document
+    token: str  # its text after the prompt, or <EOS> for the end of the document
     probability: float
+    overlap: str = ""  # the end of the prompt, if the token begins there
 
 
-def next_log_probs(engine: Engine, model: Model, vocabulary: Vocabulary, tokens: list[int]) -> list[float]:
-    """The log-softmax of the logits after `tokens`, which must fit the context."""
-    decoder = Decoder(engine, model, vocabulary, 1)
-    with engine.one_thread():
-        ((_, last_row),) = decoder.read({0: tokens}, 0, len(tokens))
-    logits = list(row(decoder.logits, last_row))
-    largest = max(logits)
-    log_total = largest + math.log(sum(math.exp(logit - largest) for logit in logits))
-    return [logit - log_total for logit in logits]
-
-
-def likeliest(log_probs: list[float], vocabulary: Vocabulary, top: int) -> list[Prediction]:
-    """With a `top` of 0, every token."""
-    ranked = sorted(range(len(log_probs)), key=lambda token: -log_probs[token])[: top or None]
-    return [Prediction(vocabulary.tokens[token], math.exp(log_probs[token])) for token in ranked]
+def likeliest(decoder: Decoder, starts: list[Start], top: int) -> list[Prediction]:
+    """With a `top` of 0, all. Tokens that add the same text are one entry, with the likeliest's overlap."""
+    names = decoder.vocabulary.names
+    candidates = [
+        (math.exp(log_prob), names[token].removeprefix(start.overlap), start.overlap)
+        for start, log_probs in zip(starts, weigh_starts(decoder, starts), strict=True)
+        for token, log_prob in log_probs.items()
+    ]
+    totals, overlaps = dict[str, float](), dict[str, str]()
+    for probability, text, overlap in sorted(candidates, key=lambda candidate: -candidate[0]):
+        totals[text] = totals.get(text, 0.0) + probability
+        overlaps.setdefault(text, overlap)
+    ranked = sorted(totals, key=lambda text: -totals[text])[: top or None]
+    return [Prediction(text, totals[text], overlaps[text]) for text in ranked]

@@ -2,24 +2,27 @@
 
 import secrets
 import threading
+from array import array
 from collections.abc import Generator, Iterator
 from itertools import batched
 
 from distgpt.data.normalize import normalize
 from distgpt.data.split import LONGEST_SHORT
 from distgpt.engine.engines import Engine
-from distgpt.inference.decoding import Decoder, group_size
+from distgpt.inference.decoding import Decoder, Start, group_size, log_sum_exp
+from distgpt.inference.healing import possible_starts, weigh_starts
 from distgpt.inference.parallel import in_parallel
 from distgpt.inference.prompts import encode_prompt
-from distgpt.inference.stopping import StopFilter
+from distgpt.inference.sample_text import SampleText
 from distgpt.model.gpt import Model
-from distgpt.model.rng import FOR_SAMPLES, fold_in
-from distgpt.model.sampling import SamplingRule
+from distgpt.model.rng import FOR_SAMPLES, fold_in, uniform
+from distgpt.model.sampling import SamplingRule, sample_token
 from distgpt.runs.checkpoint import Description
 from distgpt.settings import Sampling
 
 PASSAGE = 500  # characters in a sample, by default
 LINES = 20  # samples of a model of lines, by default
+START_DRAW = -1  # A sample's tokens take its draws from 0 on.
 
 type Piece = str | None
 """The next characters of a sample, after its prompt. None ends that sample."""
@@ -30,7 +33,10 @@ class SampleWriter:
 
     def __init__(self, engine: Engine, model: Model, description: Description, sampling: Sampling) -> None:
         self.engine, self.model, self.vocabulary = engine, model, description.vocabulary
-        self.prompt, self.start = encode_prompt(description, sampling.prompt)
+        self.prompt, tokens = encode_prompt(description, sampling.prompt)
+        self.starts = possible_starts(description, self.prompt, tokens)
+        weighed = weigh_starts(self._decoder(1), self.starts) if len(self.starts) > 1 else []
+        self.start_log_probs = [log_sum_exp(list(log_probs.values())) for log_probs in weighed]
         self.count = sampling.count or (LINES if description.settings.lines else 1)
         usual_length = LONGEST_SHORT if description.short_documents else PASSAGE
         self.length = usual_length if sampling.length is None else sampling.length
@@ -87,18 +93,23 @@ class SampleWriter:
         self, decoder: Decoder, numbers: tuple[int, ...], ended: set[int]
     ) -> Iterator[tuple[int, str]]:
         """Yields (sequence, text). A sequence joins `ended` just before its last text, which may be empty."""
-        keys, tokens = [fold_in(self.key, number) for number in numbers], self.vocabulary.tokens
-        filters, eos = [StopFilter(self.stops) for _ in numbers], self.vocabulary.eos
-        for sequence, token in decoder.draw(self.start, keys, self.length, self.rule, ended):
-            if token == eos:
-                yield sequence, filters[sequence].flush()
-            elif self.stops:
-                text = filters[sequence].feed(tokens[token])
-                if filters[sequence].has_stopped:
+        if not self.length:
+            for sequence in range(len(numbers)):
+                ended.add(sequence)
+                yield sequence, ""
+        keys = [fold_in(self.key, number) for number in numbers]
+        starts = [self._start(key) for key in keys]
+        texts = [SampleText(self.vocabulary, start.overlap, self.length, self.stops) for start in starts]
+        for step in decoder.draw(starts, keys, self.rule, ended):
+            for sequence, token in step:
+                text = texts[sequence].feed(token)
+                if texts[sequence].has_ended:
                     ended.add(sequence)
                 yield sequence, text
-            else:
-                yield sequence, tokens[token]
-        for sequence in sorted(set(range(len(numbers))) - ended):  # These have reached `length`.
-            ended.add(sequence)
-            yield sequence, filters[sequence].flush()
+
+    def _start(self, key: int) -> Start:
+        """Drawn by the same rule as a token."""
+        if len(self.starts) == 1:
+            return self.starts[0]
+        logits = memoryview(array("d", self.start_log_probs))
+        return self.starts[sample_token(logits, len(logits), self.rule, uniform(fold_in(key, START_DRAW)))]

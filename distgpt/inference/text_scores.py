@@ -1,7 +1,7 @@
 """The log-probability of each of many texts. Texts are packed into batches, with no padding.
 
 A model of lines or short documents reads <BOS>, and then predicts the text and <EOS>. A model of long files
-reads what it reads in `sample`: a newline to predict the first character, and the text alone for the rest.
+reads what it reads in `sample`: a newline to predict the first token, and the text alone for the rest.
 A text that is longer than the context is read in consecutive windows, as `eval` reads it.
 """
 
@@ -16,9 +16,9 @@ from distgpt.data.batches import Sequences, load_sequences
 from distgpt.data.vocabulary import Vocabulary
 from distgpt.engine.engines import Engine, allocate
 from distgpt.engine.losses import sequence_losses
+from distgpt.inference.decoding import Decoder
 from distgpt.inference.parallel import in_parallel
-from distgpt.inference.prediction import next_log_probs
-from distgpt.inference.prompts import encode_prompt
+from distgpt.inference.prompts import line_break
 from distgpt.inference.scoring import MICROBATCH_ROWS, MICROBATCHES_PER_TASK, Scorer
 from distgpt.model.gpt import Model, forward
 from distgpt.model.kv_cache import KVCache
@@ -52,8 +52,8 @@ def framing_of(engine: Engine, model: Model, description: Description, as_lines:
     if description.starts_at_bos:
         has_newline = description.short_documents and not as_lines and "\n" in vocabulary.ids
         return Framing([vocabulary.bos], [vocabulary.eos], has_newline, [])
-    start = encode_prompt(description, "")[1] if "\n" in vocabulary.ids else [vocabulary.bos]
-    return Framing([], [], False, next_log_probs(engine, model, vocabulary, start))
+    before = vocabulary.bos if vocabulary.unknown_in("\n") else line_break(vocabulary)
+    return Framing([], [], False, Decoder(engine, model, vocabulary, 1).log_probs_after([before]))
 
 
 def score_texts(
@@ -82,49 +82,50 @@ def _tasks(texts: Iterable[str]) -> Iterator[list[str]]:
 class TextScorer(Scorer):
     def __init__(self, engine: Engine, model: Model, vocabulary: Vocabulary, framing: Framing) -> None:
         super().__init__(engine, model.shape, vocabulary)
-        ids = vocabulary.ids
-        self.model, self.ids, self.known, self.framing = model, ids, frozenset(ids), framing
+        self.model, self.framing = model, framing
         # The compiled engine converts a named tuple's fields once, if it gets the same tuple again.
         self._batches = [self.batch._replace(rows=rows) for rows in range(self.capacity.rows + 1)]
         self._no_cache = KVCache(allocate(1), 0)
 
     def score_all(self, texts: list[str], abandoned: threading.Event) -> list[Score]:
         opening, closing, ends_with_newline, first_log_probs = self.framing
-        context, id_of = self.model.shape.context, self.ids.__getitem__
-        tokens, starts, lengths = list[int](), list[int](), list[int]()
-        spans: list[tuple[int, int, int] | None] = []  # each text's first sequence, their end, and its chars
-        for text in texts:
-            if not text or not self.known.issuperset(text):
-                spans.append(None)
-                continue
+        context, vocabulary = self.model.shape.context, self.vocabulary
+        unknown = [vocabulary.unknown_in(text) for text in texts]
+        scored = [text for text, count in zip(texts, unknown, strict=True) if text and not count]
+        if ends_with_newline:
+            scored = [text.removesuffix("\n") + "\n" for text in scored]
+        tokens, starts, lengths = array("H"), list[int](), list[int]()
+        spans: list[tuple[slice, float, int]] = []  # each text's sequences, its first token's loss, its chars
+        for text, ids in zip(scored, vocabulary.encode_many(scored, threads=1), strict=True):
             start, first = len(tokens), len(starts)
-            tokens += opening
-            tokens += map(id_of, text + "\n" if ends_with_newline and text[-1] != "\n" else text)
-            tokens += closing
-            chars, last = len(tokens) - start - len(opening), len(tokens) - 1
+            tokens.fromlist(opening)
+            tokens += ids
+            tokens.fromlist(closing)
+            last = len(tokens) - 1
             while start < last:
                 starts.append(start)
                 lengths.append(min(context, last - start))
                 start += context
-            spans.append((first, len(starts), chars))
+            first_loss = 0.0 if opening else -first_log_probs[ids[0]]
+            spans.append((slice(first, len(starts)), first_loss, len(text) + len(closing)))
 
-        losses, scores = self._losses(tokens, starts, lengths, abandoned), []
-        for text, span in zip(texts, spans, strict=True):
-            if span is None:
-                scores.append(Score(text, None, None, 0, sum(c not in self.known for c in text)))
+        losses, unread, scores = self._losses(tokens, starts, lengths, abandoned), iter(spans), []
+        for text, count in zip(texts, unknown, strict=True):
+            if count or not text:
+                scores.append(Score(text, None, None, 0, count))
             else:
-                first, stop, chars = span
-                loss = sum(losses[first:stop]) - (0.0 if opening else first_log_probs[id_of(text[0])])
+                sequences, first_loss, chars = next(unread)
+                loss = first_loss + sum(losses[sequences])
                 scores.append(Score(text, -loss, loss / chars, chars, 0))
         return scores
 
     def _losses(
-        self, tokens: list[int], starts: list[int], lengths: list[int], abandoned: threading.Event
+        self, tokens: array[int], starts: list[int], lengths: list[int], abandoned: threading.Event
     ) -> list[float]:
         """Of each sequence."""
         if not starts:
             return []
-        buffers = array("H", tokens), array("q", starts), array("q", lengths)
+        buffers = tokens, array("q", starts), array("q", lengths)
         sequences = Sequences(
             memoryview(buffers[0]), memoryview(buffers[1]), memoryview(buffers[2]), len(starts)
         )

@@ -18,12 +18,13 @@ from distgpt.engine.engines import Engine, load_engine
 from distgpt.errors import InputError, Logger
 from distgpt.export import export
 from distgpt.inference.attention_maps import Attention, attention_maps, chosen
-from distgpt.inference.decoding import group_size
+from distgpt.inference.decoding import Decoder, group_size
 from distgpt.inference.evaluation import Evaluation, stream_loss
+from distgpt.inference.healing import possible_starts
 from distgpt.inference.ngram import Ngram
 from distgpt.inference.novelty import CopiedPassage, NewLines, copied_passage, lines_in, new_lines
 from distgpt.inference.parallel import thread_count
-from distgpt.inference.prediction import Prediction, likeliest, next_log_probs
+from distgpt.inference.prediction import Prediction, likeliest
 from distgpt.inference.prompts import encode_prompt
 from distgpt.inference.samples import SampleWriter
 from distgpt.inference.scoring import scoring_capacity
@@ -137,22 +138,24 @@ class TrainedModel:
     def predict(self, prompt: str = "", top: int = TOP) -> list[Prediction]:
         """The `top` likeliest tokens after the prompt, likeliest first. With 0, all of them."""
         top = Option(int, "").accept("top", top)
-        log_probs = next_log_probs(self.engine, self.model, self.vocabulary, self._visible_tokens(prompt))
+        starts = possible_starts(self.checkpoint.description, *self._read_prompt(prompt))
         self._warn_if_untrained()
-        return likeliest(log_probs, self.vocabulary, top)
+        return likeliest(Decoder(self.engine, self.model, self.vocabulary, 1), starts, top)
 
     def attention(self, prompt: str, layer: int | None = None, head: int | None = None) -> Attention:
-        """The maps for the tokens that the model reads before it continues this prompt. By default, all."""
-        shape, tokens = self.model.shape, self._visible_tokens(prompt)
+        """The maps for this prompt's tokens. By default, all."""
+        shape, tokens = self.model.shape, self._read_prompt(prompt)[1][-self.model.shape.context :]
         layers, heads = chosen("layer", layer, shape.layers), chosen("head", head, shape.heads)
         maps = attention_maps(self.engine, self.model, tokens, layers, heads)
-        return Attention([self.vocabulary.tokens[token] for token in tokens], maps, layers, heads)
+        return Attention([self.vocabulary.names[token] for token in tokens], maps, layers, heads)
 
-    def _visible_tokens(self, prompt: str) -> list[int]:
-        tokens, context = self.opening(_sampling(prompt, {}).prompt)[1], self.model.shape.context
+    def _read_prompt(self, prompt: str) -> tuple[str, list[int]]:
+        """As `opening`, with a warning if it does not fit the context."""
+        (prompt, tokens), context = self.opening(_sampling(prompt, {}).prompt), self.model.shape.context
         if len(tokens) > context:
-            self.log(f"The model sees only the prompt's last {context:,} characters.")
-        return tokens[-context:]
+            seen = self.vocabulary.characters_in(tokens[-context:])
+            self.log(f"The model sees only the prompt's last {seen:,} characters.")
+        return prompt, tokens
 
     def export(self, format: str, out: AnyPath) -> list[Path]:
         """Write the model as `hf` or `gguf`. Returns the folder, or the file and its Modelfile."""

@@ -1,6 +1,7 @@
 """The listeners that record a run beside its metrics: its launches, and samples through training."""
 
 import bisect
+import contextlib
 import math
 import os
 import time
@@ -8,12 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distgpt.errors import InputError
-from distgpt.inference.decoding import Decoder
-from distgpt.inference.prompts import encode_prompt
+from distgpt.inference.samples import SampleWriter
 from distgpt.model.gpt import Model
 from distgpt.model.parameters import weights_in
-from distgpt.model.rng import FOR_SAMPLES, fold_in
-from distgpt.model.sampling import SamplingRule
 from distgpt.optim.schedule import Progress, fraction_done
 from distgpt.runs.journal import CHANGEABLE, Record, append_history
 from distgpt.settings import Sampling
@@ -21,7 +19,7 @@ from distgpt.training.listener import Listener, Running
 from distgpt.training.tensorboard import Board
 
 SAMPLED_AT = (0.01, 0.03, 0.1, 0.25, 0.5, 0.75)  # as shares of the run; its end is one more
-LENGTH = 100
+LENGTH = 100  # characters
 LEAST_TOKENS_BETWEEN = 50 * LENGTH  # Keeps the samples a small part of a very short run.
 MAX_SECONDS = 1.0
 MAX_FRACTION_OF_RUN = 0.002  # The workers wait for a sample, so a short run of a large model gets short ones.
@@ -65,22 +63,17 @@ class Samples(Listener):
         return fraction_done(self.run.description.settings, progress.step, progress.seconds)
 
     def _sample(self, seconds: float) -> str:
-        description, engine = self.run.description, self.run.engine
-        decoder = Decoder(
-            engine,
-            Model(description.shape, weights_in(self.run.weights(), description.shape), 0.0),
-            description.vocabulary,
-            1,
-        )
-        keys = [fold_in(description.settings.seed, FOR_SAMPLES)]
-        rule = SamplingRule(Sampling.temperature, Sampling.top_k, Sampling.top_p)
-        tokens, deadline = [], time.monotonic() + seconds
-        with engine.one_thread():
-            for _, token in decoder.generate(encode_prompt(description, "")[1], keys, LENGTH, rule):
-                tokens.append(token)
+        description = self.run.description
+        model = Model(description.shape, weights_in(self.run.weights(), description.shape), 0.0)
+        sampling = Sampling(length=LENGTH, seed=description.settings.seed)
+        writer = SampleWriter(self.run.engine, model, description, sampling)
+        text, deadline = "", time.monotonic() + seconds
+        with contextlib.closing(writer.pieces(range(1))) as pieces:
+            for piece in pieces:
+                text += piece or ""
                 if time.monotonic() > deadline:
                     break
-        return description.vocabulary.decode(tokens)
+        return text
 
 
 class Listeners(Listener):
