@@ -20,7 +20,18 @@ HOLDOUTS = ("spread", "tail")
 PRESETS = ("tiny", "small", "medium", "large", "article")
 LARGEST_SEED = 2**32 - 1
 READING = ("encoding", "lines", "field", "template", "separator", "raw")  # `eval` and `score` take these too.
+MIN_SUBWORDS, MAX_TOKENS = 300, 65_535  # The markers and the bytes take 258 places, and ids have 16 bits.
 TOP = 10  # tokens that `predict` lists, by default
+
+
+class WordOrNumber(Option):
+    """An option whose value is one of its `choices`, or a whole number."""
+
+    def _converted(self, value: Any) -> Any:
+        return value if value in self.choices else super()._converted(value)
+
+    def expected(self) -> str:
+        return f"{', '.join(self.choices)} or a whole number from {self.low:,} to {self.high:,}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +65,26 @@ class Settings:
     preset: str | None = model(
         str, "a ready shape (default: as suits the text and --time)", None, choices=PRESETS, optional=True
     )
+    tokens: str | int = dataclasses.field(
+        default="auto",
+        metadata={
+            "option": WordOrNumber(
+                int,
+                "characters, or so many sub-words; auto: as suits the text, if the shape is chosen too",
+                "model",
+                MIN_SUBWORDS,
+                MAX_TOKENS,
+                ("auto", "chars"),
+            )
+        },
+    )
     arch: str = model(
         str, "rotary positions, or the article's learned ones", "rope", choices=tuple(ARCHITECTURES)
     )
     layers: int = model(int, "transformer blocks", low=1, high=256)
     heads: int = model(int, "attention heads in each block", low=1, high=256)
     width: int = model(int, "numbers in each token's vector", low=1, high=16_384)
-    context: int = model(int, "characters that the model sees at once", low=1, high=32_768)
+    context: int = model(int, "tokens that the model sees at once", low=1, high=32_768)
     first_context: int = model(
         int, "the context at the start, from which it doubles to --context; 0: it never changes", 0
     )
@@ -143,6 +167,11 @@ class Settings:
         return Shape(ARCHITECTURES[self.arch], self.layers, self.heads, self.width, self.context, vocabulary)
 
 
+def without_auto_tokens(typed: dict[str, Any]) -> dict[str, Any]:
+    """`--tokens auto` accepts whatever tokens a stored run has."""
+    return {name: value for name, value in typed.items() if (name, value) != ("tokens", "auto")}
+
+
 class Texts(Option):
     """An option that may be given several times. Python callers pass one text, a list of them, or None."""
 
@@ -170,7 +199,7 @@ class Sampling:
         optional=True,
     )
     temperature: float = option(float, "0 is greedy; higher is more daring", 0.8, high=1e6)
-    top_k: int = option(int, "draw among this many likeliest characters; 0: all", 0)
+    top_k: int = option(int, "draw among this many likeliest tokens; 0: all", 0)
     top_p: float = option(float, "draw among the likeliest that make up this share", 1.0, low=1e-9, high=1)
     seed: int | None = option(
         int, "repeats the samples (default: new each time)", None, high=LARGEST_SEED, optional=True

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import distgpt
 from distgpt.errors import InputError
 from distgpt.options import duration, flag, options_of, paths, suggestion
-from distgpt.settings import ENGINES, READING, TOP, Sampling, Settings, Texts
+from distgpt.settings import ENGINES, READING, TOP, Sampling, Settings, Texts, WordOrNumber
 
 METAVARS = {int: "N", float: "X", str: "TEXT", duration: "TIME", paths: "PATH"}
 
@@ -43,6 +43,8 @@ def add_options(parser: Any, owner: Any) -> None:
             details = {"action": argparse.BooleanOptionalAction}
         elif option.kind is paths:
             details |= {"nargs": "+", "action": "extend"}
+        elif isinstance(option, WordOrNumber):
+            details["metavar"] += "|N"
         elif isinstance(option, Texts):
             details |= {"action": "append"}
         has_default = defaults[name] and defaults[name] is not dataclasses.MISSING
@@ -114,7 +116,7 @@ def parsers(program: str) -> tuple[Parser, Parser]:
             parser.add_argument("--json", action="store_true", help="print one JSON object")
         return parser
 
-    train = command("train", "train a character-level GPT, on all of this machine's cores")
+    train = command("train", "train a small GPT, on all of this machine's cores")
     train.add_argument("--version", action="version", version=f"distgpt {distgpt.__version__}")
     run = train.add_argument_group("run")
     run.add_argument("--config", type=Path, metavar="FILE", help="options in TOML; the command line wins")

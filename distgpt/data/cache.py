@@ -87,16 +87,29 @@ def open_entry(cache: Path, request: object, files: Sequence[Path], formats: obj
     """Lock the cache, so that of several processes that start together one writes and the rest reuse."""
     origin, version = name_for(request), _version_of(files)
     folder = cache.absolute() / f"{origin}-{name_for([version, formats])}"
+    with _writing_in(cache):
+        folder.mkdir(exist_ok=True)
+        os.utime(folder)
+        _tidy(folder, origin)
+        try:
+            yield Entry(folder, files, version)
+        finally:
+            with suppress(OSError):
+                folder.rmdir()  # Succeeds only if the text was refused and nothing was written.
+
+
+@contextmanager
+def reopen_entry(folder: Path) -> Iterator[Entry]:
+    """To add what follows from the entry's own files, whatever has become of the user's since."""
+    with _writing_in(folder.parent):
+        yield Entry(folder, (), _version_of(()))
+
+
+@contextmanager
+def _writing_in(cache: Path) -> Iterator[None]:
     try:
         with locked(cache):
-            folder.mkdir(exist_ok=True)
-            os.utime(folder)
-            _tidy(folder, origin)
-            try:
-                yield Entry(folder, files, version)
-            finally:
-                with suppress(OSError):
-                    folder.rmdir()  # Succeeds only if the text was refused and nothing was written.
+            yield
     except OSError as error:
         raise InputError(
             f"Cannot write the token cache in {cache}: {error.strerror or error}. "

@@ -2,17 +2,19 @@
 
     sources -> documents -> survey                       first pass: which characters, and how many?
                documents -> repeats -> split -> stream   second pass: deduplicate, split, and write the ids
+                            stream -> subword_pass       third pass, for sub-words: learn them, and encode
 
 The cache keeps the result of each pass.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import replace
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distgpt.data.cache import Entry, digest_of, name_for, open_entry
+from distgpt.data.cache import Entry, digest_of, name_for, open_entry, reopen_entry
 from distgpt.data.documents import DocumentReader
 from distgpt.data.formats import record_format
 from distgpt.data.matching import total
@@ -22,11 +24,12 @@ from distgpt.data.repeats import find_overlap
 from distgpt.data.sources import Selection, Source, file_list, find_sources, without_logs
 from distgpt.data.split import write_streams
 from distgpt.data.stream import Stream, StreamWriter
+from distgpt.data.subword_pass import Learnt, encode_stream, learn
 from distgpt.data.survey import Survey, take_survey
 from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import InputError, Logger, silent
 
-__all__ = ["Corpus", "Stream", "TextOptions", "prepare", "prepare_for_scoring"]
+__all__ = ["Corpus", "Stream", "TextOptions", "in_subwords", "learn_tokens", "prepare", "prepare_for_scoring"]
 
 MIN_CHARACTERS = 100
 
@@ -56,6 +59,18 @@ class Corpus:
     repetition: Repetition = field(default_factory=Repetition)
     notes: tuple[str, ...] = ()
     """For each file that was read, how: "" if as one plain text."""
+    spelled: Corpus | None = None
+    """For a corpus of sub-words, the corpus of characters that it was encoded from."""
+
+    @property
+    def characters(self) -> Corpus:
+        """The same text with a token for each character, in a vocabulary of its own."""
+        return self.spelled or self
+
+    @property
+    def token_length(self) -> float:
+        """The mean, in characters."""
+        return self.characters.train.length / self.train.length
 
 
 @dataclass(frozen=True)
@@ -79,10 +94,13 @@ def prepare(
     selection: Selection = without_logs,
     unscored: Sequence[tuple[int, int]] = (),
 ) -> Corpus:
-    """Tokenise text for training. A given `vocabulary` keeps its ids, and gains the new characters.
+    """Tokenise text for training. A given `vocabulary` keeps its ids, and gains any characters it needs.
 
-    The `unscored` ranges of tokens are cut from the held-out stream, after the fingerprint is taken.
+    The `unscored` ranges of characters are cut from the held-out stream, after the fingerprint is taken.
     """
+    if vocabulary and vocabulary.is_subword:
+        spelled = prepare(paths, options, cache, validation_paths, None, selection, unscored)
+        return in_subwords(spelled, vocabulary)
     with _surveyed(paths, validation_paths, options, cache, selection) as text:
         need = f"Training needs at least {MIN_CHARACTERS} characters"
         _require(text.training, text.survey, MIN_CHARACTERS, need)
@@ -109,6 +127,41 @@ def prepare(
     )
 
 
+def learn_tokens(corpus: Corpus, size: int) -> Learnt:
+    """At most `size` sub-words, from the training side of a corpus of characters."""
+    with reopen_entry(corpus.train.path.parent) as entry:
+        return learn(entry, corpus.train, corpus.vocabulary, size, corpus.fingerprint)
+
+
+def in_subwords(corpus: Corpus, subwords: Vocabulary) -> Corpus:
+    """A corpus of characters, encoded."""
+    with reopen_entry(corpus.train.path.parent) as entry:
+        train, checksum = _encoded(entry, corpus.train, corpus.vocabulary, subwords)
+        validation, _ = _encoded(entry, corpus.validation, corpus.vocabulary, subwords)
+    fingerprint = digest_of([subwords.stored(), corpus.fingerprint, checksum])
+    return replace(
+        corpus,
+        vocabulary=subwords,
+        train=train,
+        validation=validation,
+        fingerprint=fingerprint,
+        spelled=corpus,
+    )
+
+
+def _encoded(
+    entry: Entry, stream: Stream, characters: Vocabulary, subwords: Vocabulary
+) -> tuple[Stream, str]:
+    """The third pass over one stream, unless the cache has it. Also returns the new stream's checksum."""
+    name = name_for([stream.path.name, subwords.stored()]) + stream.path.suffix
+    checksum = entry.load(f"{name}.json")
+    if checksum is None or checksum != entry.checksum(name):
+        with entry.create(name) as file:
+            encode_stream(stream, characters, subwords, file)
+        entry.store(f"{name}.json", checksum := entry.checksum(name))
+    return Stream.at(entry.folder / name), str(checksum)
+
+
 def _characters_in(stream: Stream, vocabulary: Vocabulary, options: TextOptions) -> int:
     """Exact for a short stream, and a lower bound for a long one. A line's <EOS> counts as its newline."""
     opening = next(stream.chunks(), "")
@@ -124,6 +177,9 @@ def prepare_for_scoring(
         for source in text.validation:
             if source.skip or source.note:
                 log(f"{'Skipped' if source.skip else 'Read'} {source.path} ({source.skip or source.note})")
+        if vocabulary.is_subword:
+            characters = Vocabulary.of(text.survey.characters)
+            return _encoded(text.entry, _tokenise(text, characters, ())[1], characters, vocabulary)[0], 0
         if vocabulary.ids.keys().isdisjoint(text.survey.characters.replace("\n", "")):
             raise InputError("Nothing to score: the model's vocabulary has none of this text's characters.")
         _, stream, record = _tokenise(text, vocabulary, ())

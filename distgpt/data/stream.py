@@ -1,6 +1,8 @@
 """A stream is a file of 16-bit token ids: `<BOS> text <EOS>`, document after document."""
 
+import codecs
 import mmap
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from distgpt.data.matching import IGNORED, pieces
-from distgpt.data.vocabulary import Vocabulary
+from distgpt.data.vocabulary import BOS, EOS, Vocabulary
 from distgpt.errors import DistgptError
 
 _TOKEN_BYTES = 2
@@ -19,7 +21,7 @@ CHUNK_TOKENS = 1 << 16
 # code is its id, and UTF-16 writes those codes as 16-bit numbers.
 _NATIVE_UTF16 = "utf-16-le" if sys.byteorder == "little" else "utf-16-be"
 # Two characters that text cannot hold once it is read stand in for the markers.
-_BOS, _EOS = "\0", "\r"
+BOS_SIGN, EOS_SIGN = "\0", "\r"
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,24 @@ class Stream:
             ) from None
         return memoryview(mapped).cast("H")
 
-    def chunks(self) -> Iterator[str]:
-        """The ids, `ids_as_str`, a chunk at a time."""
+    def chunks(self, size: int = CHUNK_TOKENS, spacing: int = 0) -> Iterator[str]:
+        """The ids, `ids_as_str`, a chunk at a time. With a `spacing`, chunks begin that far apart."""
         with self.path.open("rb") as file:
-            while chunk := file.read(CHUNK_TOKENS * _TOKEN_BYTES):
+            while chunk := file.read(size * _TOKEN_BYTES):
                 yield ids_as_str(memoryview(chunk).cast("H"))
+                if spacing:
+                    file.seek((spacing - size) * _TOKEN_BYTES, os.SEEK_CUR)
+
+    def text(self, characters: Vocabulary, size: int = CHUNK_TOKENS, spacing: int = 0) -> Iterator[str]:
+        """The `chunks` of a stream of characters as text, with `BOS_SIGN` and `EOS_SIGN` for the markers."""
+        table = "".join({BOS: BOS_SIGN, EOS: EOS_SIGN}.get(token, token) for token in characters.tokens)
+        # A decoding table is many times quicker. It has 256 places, and U+FFFE marks an empty one.
+        can_decode = len(table) <= 256 and "\ufffe" not in table
+        for chunk in self.chunks(size, spacing):
+            if can_decode:
+                yield codecs.charmap_decode(chunk.encode("latin-1"), "strict", table)[0]  # type: ignore[arg-type]
+            else:
+                yield chunk.translate(table)
 
     def documents(self, vocabulary: Vocabulary) -> Iterator[str]:
         """Each one `ids_as_str`, with its <BOS> and without its <EOS>. For streams of short documents."""
@@ -87,18 +102,18 @@ class StreamWriter:
         self.left_out = 0
         self._file = file
         self._ids = {ord(character): vocabulary.ids.get(character) for character in characters}
-        self._ids |= {ord(_BOS): vocabulary.bos, ord(_EOS): vocabulary.eos}
+        self._ids |= {ord(BOS_SIGN): vocabulary.bos, ord(EOS_SIGN): vocabulary.eos}
         self._in_document = False
 
     def write(self, text: str) -> None:
         """Add to the current document, or begin one."""
         if text:
-            self._write(text if self._in_document else _BOS + text)
+            self.write_marked(text if self._in_document else BOS_SIGN + text)
             self._in_document = True
 
     def end_document(self) -> None:
         if self._in_document:
-            self._write(_EOS)
+            self.write_marked(EOS_SIGN)
             self._in_document = False
 
     def write_document(self, chunks: Iterable[str]) -> None:
@@ -108,9 +123,10 @@ class StreamWriter:
 
     def write_documents(self, documents: Sequence[str]) -> None:
         if documents:
-            self._write(_BOS + (_EOS + _BOS).join(documents) + _EOS)
+            self.write_marked(BOS_SIGN + (EOS_SIGN + BOS_SIGN).join(documents) + EOS_SIGN)
 
-    def _write(self, text: str) -> None:
+    def write_marked(self, text: str) -> None:
+        """Text in which `BOS_SIGN` and `EOS_SIGN` already stand for the markers."""
         ids = text.translate(self._ids)
         self.left_out += len(text) - len(ids)
         self._file.write(ids.encode(_NATIVE_UTF16, "surrogatepass"))

@@ -72,16 +72,20 @@ def _held_out_warning(models: Sequence[TrainedModel]) -> tuple[str, str] | None:
                 "The held-out texts differ",
                 f"These groups of runs each have their own: {sides}. {NOT_COMPARABLE}",
             )
-    if len({(m.settings.val_tokens, m.settings.val_tokens and m.settings.context) for m in models}) > 1:
+    subsets = {
+        m.settings.val_tokens and (m.settings.val_tokens, m.settings.context, m.settings.tokens)
+        for m in models
+    }
+    if len(subsets) > 1:
         return "The held-out texts differ", f"The runs validate on different subsets of one. {NOT_COMPARABLE}"
     return None
 
 
 def _held_out_digest(model: TrainedModel) -> str:
     """Of its characters, because ids differ from one vocabulary to another."""
-    digest, characters = hashlib.sha256(), dict(enumerate(model.vocabulary.tokens))
-    for chunk in model.corpus.validation.chunks():
-        digest.update(chunk.translate(characters).encode())
+    digest, corpus = hashlib.sha256(), model.corpus.characters
+    for chunk in corpus.validation.text(corpus.vocabulary):
+        digest.update(chunk.encode())
     return digest.hexdigest()
 
 

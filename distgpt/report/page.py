@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from distgpt.data.stream import BOS_SIGN, EOS_SIGN
 from distgpt.errors import InputError, silent
 from distgpt.inference.ngram import comparison
 from distgpt.inference.trained_model import TrainedModel
@@ -36,7 +37,7 @@ def render(model: TrainedModel, prompt: str | None) -> str:
         losses.append((status["best_loss"], 0))
     best_loss, best_step = min(losses, default=(status["best_loss"], status["best_step"]))
     try:
-        ngram_loss = model.ngram.loss(model.corpus.validation)
+        ngram_loss = model.ngram.loss(model.corpus.characters.validation)
         baseline = comparison(best_loss, ngram_loss, model.ngram.share) if best_loss is not None else ""
     except InputError as error:
         ngram_loss, baseline = None, f"There is no n-gram to compare with. {error}"
@@ -75,11 +76,10 @@ def last_recorded_step(model: TrainedModel) -> float:
 def _held_out_prompt(model: TrainedModel) -> str:
     """The first few characters of a held-out line, or nothing if the text is gone."""
     try:
-        ids = model.corpus.validation.open()[:2000].tolist()
+        corpus = model.corpus.characters
     except InputError:
         return ""
-    ends = (model.vocabulary.eos, model.vocabulary.ids.get("\n"))
-    text = "".join("\n" if token in ends else model.vocabulary.decode([token]) for token in ids)
+    text = next(corpus.validation.text(corpus.vocabulary, 2000)).replace(BOS_SIGN, "").replace(EOS_SIGN, "\n")
     line = max(text.split("\n")[:5], key=len).strip()
     opening = line[: min(len(line) // 3, model.settings.context // 2, MAP_TOKENS)]
     return opening.rpartition(" ")[0] or opening

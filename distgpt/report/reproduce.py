@@ -46,6 +46,7 @@ def reproduction(description: Description, launches: list[Record], run: Path) ->
 def _explicit(values: dict[str, Any], typed: tuple[str, ...]) -> dict[str, Any]:
     """Without the settings that nothing but typing them could have changed."""
     defaults = {field.name: field.default for field in dataclasses.fields(Settings)}
+    defaults["tokens"] = "chars"  # which is what `auto` gives a command that spells out the shape
     is_built_in = "data" not in typed
     return {
         name: values[name]

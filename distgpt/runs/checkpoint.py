@@ -46,7 +46,7 @@ class Parent:
     """Of a run that began with --init-from."""
 
     competes: bool  # It has trained on none of the scored text, so step 0 can be the best.
-    unscored: tuple[tuple[int, int], ...]  # the ranges of held-out tokens that it has trained on
+    unscored: tuple[tuple[int, int], ...]  # the ranges of held-out characters that it has trained on
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,10 @@ def _checksum(stored: dict[str, Any], digests: list[str]) -> str:
 
 def write_checkpoint(path: Path, description: Description, state: State) -> None:
     """Raises OSError if it cannot. The caller gives the file its real name afterwards."""
-    stored = dataclasses.asdict(description) | {"format": FORMAT, "vocabulary": description.vocabulary.tokens}
+    stored = dataclasses.asdict(description) | {
+        "format": FORMAT,
+        "vocabulary": description.vocabulary.stored(),
+    }
     stored["tensors"] = [name for name, *_ in layout(description.shape)]
     stored["sha256"] = _checksum(stored, [hashlib.sha256(buffer).hexdigest() for buffer in state])
     tensors = {}
@@ -199,9 +202,9 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
     try:
         first_format = int(stored.get("first_format", stored["format"]))
         description = Description(
-            Settings(**stored["settings"] | (PLAIN_TEXT if first_format < 3 else {})),
+            Settings(**{"tokens": "chars"} | stored["settings"] | (PLAIN_TEXT if first_format < 3 else {})),
             tuple(map(str, stored["typed"])),
-            Vocabulary(tuple(stored["vocabulary"])),
+            Vocabulary.from_stored(stored["vocabulary"]),
             str(stored["fingerprint"]),
             Progress(**stored["progress"]),
             tuple(map(str, stored.get("choice", ()))),

@@ -161,7 +161,7 @@ def describe_files(corpus: Corpus, log: Logger, log_only: Logger) -> None:
             (log if number < MAX_LISTED else log_only)(line)
         if len(lines) > MAX_LISTED:
             log(f"... and {len(lines) - MAX_LISTED:,} more, which the run's log lists.")
-    for line in _about_repetition(corpus):
+    for line in _about_repetition(corpus.characters):
         log(line)
 
 

@@ -18,16 +18,20 @@ TOKENS_PER_PARAMETER = 8  # With fewer, a smaller model gets further in the same
 REPEAT_DECAY_PASSES = 20  # Each pass teaches less. This one teaches 1/e of what the first did.
 SHORTEST_PASS = 250_000  # tokens. A model needs some steps to learn from even the smallest text.
 
-UNTIMED_TOKENS = 4e6, 3e8  # Without --time or --steps a run is one pass, but within these.
-UNTIMED_TOKENS_PER_PARAMETER = 16  # Without --time, a smaller model keeps the run short.
+UNTIMED_CHARACTERS = 4e6, 3e8  # Without --time or --steps a run is one pass, but within these.
+UNTIMED_CHARACTERS_PER_PARAMETER = 16  # Without --time, a smaller model keeps the run short.
+UNTIMED_SUBWORDS = 0.5  # for each of those characters. With their larger head, that takes no longer.
 UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
-REPORTED = (*Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout", "val_tokens")
+REPORTED = (
+    *Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout",
+    "val_tokens",
+)  # fmt: skip
 
 
-def most_passes(text: int) -> int:
+def most_passes(characters: int) -> int:
     """More would only memorise. That is 50 up to 100 kB, and 25 from 1 MB on, whose models are far larger."""
-    return round(min(50, max(25, 50 * (1e5 / text) ** 0.3)))
+    return round(min(50, max(25, 50 * (1e5 / characters) ** 0.3)))
 
 
 class Choice(NamedTuple):
@@ -54,8 +58,10 @@ class Chooser:
         self.given, self.corpus, self.workers, self.machine = given, corpus, workers, machine
         self.has_parent = has_parent
         self.lacks_memory = False  # for the next larger size
-        self.text = corpus.train.length
-        self.untimed_tokens = min(max(self.text, UNTIMED_TOKENS[0]), UNTIMED_TOKENS[1])
+        self.text, self.characters = corpus.train.length, corpus.characters.train.length
+        self.untimed_characters = min(max(self.characters, UNTIMED_CHARACTERS[0]), UNTIMED_CHARACTERS[1])
+        self.is_subword = corpus.vocabulary.is_subword
+        self.untimed_tokens = self.untimed_characters * (UNTIMED_SUBWORDS if self.is_subword else 1)
         # --steps alone says nothing about tokens until there is a shape, so it gets a fixed one.
         self.picks_size = "preset" not in given and ("time" in given or "steps" not in given)
         self.sizes_model = self.picks_size and not given.keys() >= {"layers", "width"}
@@ -74,7 +80,7 @@ class Chooser:
 
         held_out = corpus.validation.length
         subset = given.get("val_tokens", self.validation_subset(draft))
-        values = optimizer_settings(budget, draft.width) | pace(
+        values = optimizer_settings(budget, draft.width, self.is_subword) | pace(
             draft, budget, min(subset or held_out, held_out)
         )
         values |= {"steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}
@@ -86,6 +92,8 @@ class Chooser:
         for name in ("first_context", "val_tokens"):
             if not chosen.get(name):
                 chosen.pop(name, None)
+        if self.is_subword and not self.has_parent:  # Without it, a typed shape would get characters.
+            chosen = {"tokens": settings.tokens} | chosen
         if not chosen or settings.preset == "article":
             return Choice(settings, self.about_workers(settings))
         lines = f"Chosen:  {' '.join(as_words(chosen))}", f"Because: {self.reason(settings, budget)}"
@@ -120,11 +128,17 @@ class Chooser:
 
     def has_enough_tokens(self, size: Size, draft: Settings) -> bool:
         if not draft.time:
-            return self.untimed_tokens >= UNTIMED_TOKENS_PER_PARAMETER * size.parameters
-        tokens = min(self.given.get("steps", math.inf), self.steps_in_time(draft)) * draft.step_tokens
+            return self.untimed_characters >= UNTIMED_CHARACTERS_PER_PARAMETER * size.parameters
+        tokens = self.tokens_for(draft)
         decay_tokens = REPEAT_DECAY_PASSES * max(self.text, SHORTEST_PASS)
         effective_tokens = decay_tokens * (1 - math.exp(-tokens / decay_tokens))
         return effective_tokens >= TOKENS_PER_PARAMETER * size.parameters
+
+    def tokens_for(self, draft: Settings) -> float:
+        """How many a run of a chosen size could train on, if the text set no limit."""
+        if not draft.time:
+            return self.untimed_tokens
+        return min(self.given.get("steps", math.inf), self.steps_in_time(draft)) * draft.step_tokens
 
     def steps_in_time(self, draft: Settings) -> float:
         return draft.time / self.machine.step_seconds(draft) if draft.time else math.inf
@@ -137,7 +151,7 @@ class Chooser:
         )
 
     def step_limit(self, draft: Settings) -> int | None:
-        most = most_passes(self.text) * self.text / draft.step_tokens
+        most = most_passes(self.characters) * self.text / draft.step_tokens
         if not draft.time:
             steps = max(self.untimed_tokens / draft.step_tokens, 0 if self.sizes_model else UNTIMED_STEPS)
             return math.ceil(two_digits(min(steps, most)))
@@ -150,7 +164,7 @@ class Chooser:
             return f"a larger model would not fit in the free memory. This one gets about {amount}."
         if settings.steps == budget.steps and "steps" not in self.given:
             if settings.time:
-                passes = most_passes(self.text)
+                passes = most_passes(self.characters)
                 return f"more than {passes} passes would only memorise the text, so it will finish early."
             return f"without --time or --steps, this text gets {amount}."
         if self.sizes_model:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from distgpt.data.corpus import Corpus
 from distgpt.errors import Logger
 from distgpt.model.parameters import parameter_count
 from distgpt.settings import Settings
+from distgpt.startup.hyperparameters import two_digits
 from distgpt.startup.speed import Stopwatch
 from distgpt.startup.start import Start
 from distgpt.system.formatting import format_duration
@@ -27,6 +29,15 @@ def forecast_of(start: Start, log: Logger) -> Forecast:
     return Forecast(job.settings, seconds, summary_of(start))
 
 
+def subword_notice(settings: Settings, corpus: Corpus) -> tuple[str, ...]:
+    if not corpus.vocabulary.is_subword:
+        return ()
+    return (
+        f"Tokens:  sub-words of {corpus.token_length:.2f} characters on average, so the context is about "
+        f"{two_digits(settings.context * corpus.token_length):,.0f} characters. Losses are in nats a character.",
+    )
+
+
 def subset_notice(settings: Settings, held_out: int) -> tuple[str, ...]:
     if not 0 < settings.val_tokens < held_out:
         return ()
@@ -46,6 +57,7 @@ def summary_of(start: Start) -> tuple[str, ...]:
     return (
         f"Text:    {corpus.train.length:,} tokens to train on, {corpus.validation.length:,} held out, "
         f"vocabulary {len(corpus.vocabulary):,}",
+        *subword_notice(settings, corpus),
         *subset_notice(settings, corpus.validation.length),
         *(() if start.description.progress.step else start.description.choice),  # A resume may outdate it.
         f"Model:   {parameter_count(job.shape):,} parameters; {settings.arch}, layers {settings.layers}, "

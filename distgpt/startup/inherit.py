@@ -1,27 +1,31 @@
 """--init-from: a new run that starts from the weights of another."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from distgpt.data.corpus import Corpus
 from distgpt.data.matching import Ranges, total
 from distgpt.data.repeats import find_overlap, find_shared_lines
+from distgpt.data.stream import Stream, StreamWriter
 from distgpt.errors import InputError, Logger
 from distgpt.model.matrix import Floats, row
 from distgpt.model.parameters import Shape, named_matrices
 from distgpt.options import flag
 from distgpt.runs.checkpoint import Checkpoint, Description, Parent
 from distgpt.runs.text import corpus_of, reads_pipe, same_corpus, with_implied
+from distgpt.settings import without_auto_tokens
 
-SHAPE = ("arch", "layers", "heads", "width", "context")
+SHAPE = ("tokens", "arch", "layers", "heads", "width", "context")
 TEXT = ("lines", "clean", "holdout")
 FILES = ("encoding", "field", "template", "separator", "raw")  # These hold only for the parent's own files.
-MIN_SCORED = 1000  # tokens, or a tenth of the held-out text if that is less
+MIN_SCORED = 1000  # characters, or a tenth of the held-out text if that is less
 NEGLIGIBLE = 0.01  # of the held-out text
 
 
 def inherited_settings(parent: Description, typed: dict[str, Any]) -> dict[str, Any]:
     """The typed options, over the parent's shape and text options."""
-    stored = vars(parent.settings)
+    stored, typed = vars(parent.settings), without_auto_tokens(typed)
     # Only a table of positions ties the weights to the context.
     for name in SHAPE if parent.shape.architecture.learned_positions else SHAPE[:-1]:
         if typed.get(name, stored[name]) != stored[name]:
@@ -41,9 +45,9 @@ def corpus_for_child(given: dict[str, Any], parent: Checkpoint, log: Logger) -> 
     if corpus.fingerprint == stored.fingerprint:
         lineage = stored.parent or Parent(True, ())
     else:
-        lineage = _compared_with_parent(corpus, given, parent, log)
+        lineage = _compared_with_parent(corpus.characters, given, parent, log)
     if lineage.unscored:
-        log(f"Earlier training saw {total(lineage.unscored):,} of the held-out tokens. They are not scored.")
+        log(f"Earlier training saw {total(lineage.unscored):,} held-out characters. They are not scored.")
         corpus = corpus_of(given, stored.vocabulary, unscored=lineage.unscored)
     return corpus, lineage
 
@@ -67,11 +71,19 @@ def _compared_with_parent(corpus: Corpus, given: dict[str, Any], parent: Checkpo
 
 
 def _seen_by(parent: Checkpoint, corpus: Corpus, lines: bool) -> Ranges:
-    """The held-out tokens that are in the parent's training text. Both have the parent's ids."""
-    trained = same_corpus(parent.description, parent.path).train
-    if lines and parent.description.settings.lines:
-        return find_shared_lines(trained, corpus.validation, corpus.vocabulary)
-    return find_overlap(trained, corpus.validation, corpus.vocabulary, trained.path.parent).held_out
+    """The held-out characters that are in the parent's training text."""
+    trained = same_corpus(parent.description, parent.path).characters
+    own = "".join(token for token in corpus.vocabulary.tokens if len(token) == 1)
+    vocabulary = trained.vocabulary.extended(own)
+    with tempfile.TemporaryDirectory() as folder:
+        # Streams are compared by their ids, so the held-out text is written anew with the parent's.
+        with (path := Path(folder, "held-out")).open("wb") as file:
+            writer = StreamWriter(file, vocabulary, own)
+            for chunk in corpus.validation.text(corpus.vocabulary):
+                writer.write_marked(chunk)
+        if lines and parent.description.settings.lines:
+            return find_shared_lines(trained.train, Stream.at(path), vocabulary)
+        return find_overlap(trained.train, Stream.at(path), vocabulary, trained.train.path.parent).held_out
 
 
 def inherit_weights(weights: Floats, shape: Shape, parent: Checkpoint) -> None:

@@ -13,7 +13,7 @@ from distgpt.options import STDIN, command, flag, options_of, with_option
 from distgpt.runs.checkpoint import Description
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.text import built_in_path
-from distgpt.settings import Settings
+from distgpt.settings import Settings, without_auto_tokens
 from distgpt.system.files import home
 
 LIMITS = ("steps", "time")
@@ -49,6 +49,7 @@ def _newest_beside(default: Path, typed: dict[str, Any]) -> Path | None:
 
 def conflicts(stored: Settings, typed: dict[str, Any]) -> list[str]:
     """The typed options that a resume cannot follow."""
+    typed = without_auto_tokens(typed)
     groups = {name: option.group for name, option in options_of(Settings).items()}
 
     def is_allowed(name: str, value: Any) -> bool:
@@ -62,6 +63,7 @@ def conflicts(stored: Settings, typed: dict[str, Any]) -> list[str]:
 
 def continued(stored: Description, typed: dict[str, Any], run: Path) -> Description:
     """The stored description, with the options that were typed this time."""
+    typed = without_auto_tokens(typed)
     if names := conflicts(stored.settings, typed):
         allowed = {name: value for name, value in typed.items() if name not in names}
         lines = [

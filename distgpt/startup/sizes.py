@@ -8,7 +8,8 @@ from distgpt.model.parameters import ARCHITECTURES, Shape, block_parameter_count
 from distgpt.settings import Settings
 
 FIRST_CONTEXT = 32
-CAPACITY = 210  # A text of N tokens fills CAPACITY * N^(2/3) parameters: two million for a megabyte.
+SUBWORD_CONTEXT_DIVISOR = 2  # Half as many sub-words are still more text.
+CAPACITY = 210  # A text of N characters fills CAPACITY * N^(2/3) parameters: two million for a megabyte.
 
 
 class Size(NamedTuple):
@@ -60,14 +61,16 @@ SIZES = (
 
 def sizes_for(corpus: Corpus) -> list[Size]:
     """The sizes that this text can fill. A small text also gets small steps, so as to take enough of them."""
-    text = corpus.train.length
+    text, characters = corpus.train.length, corpus.characters.train.length
+    is_subword = corpus.vocabulary.is_subword
     # Attention stops at a document's start, so short documents need only a short context.
     longest = max(SIZES[0].context, power_of_two(min(4 * usual_document(corpus), text / 200)))
     sizes: list[Size] = []
     for size in SIZES:
-        if sizes and size.parameters > CAPACITY * text ** (2 / 3):
+        if sizes and size.parameters > CAPACITY * characters ** (2 / 3):
             break
-        tokens, context = min(size.batch * size.context, text / 60), min(size.context, longest)
+        context = min(size.context // SUBWORD_CONTEXT_DIVISOR if is_subword else size.context, longest)
+        tokens = min(size.batch * size.context, text / 60)
         sizes.append(size._replace(context=context, batch=max(2, round(tokens / context))))
     return sizes
 

@@ -41,6 +41,7 @@ from distgpt.startup.choosing import choose
 from distgpt.startup.inherit import corpus_for_child, inherited_settings
 from distgpt.startup.resume import continued
 from distgpt.startup.speed import Stopwatch
+from distgpt.startup.tokens import with_tokens
 from distgpt.system.machine import require_memory, usable_cores, usable_cpus
 from distgpt.training.job import Job, Sampler, require_room
 from distgpt.training.listener import Recorder
@@ -79,8 +80,14 @@ def new_run(
     given = {"workers": own_cores(recorder.ranks)} | ({"first_context": 0} if sampler else {}) | given
     # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
     most_shards = recorder.ranks.place.ranks * fewest_workers
-    stopwatch = Stopwatch(corpus, recorder.ranks.place, recorder.note)
-    settings, choice = choose(given, corpus, most_shards, stopwatch, parent is not None)
+    stopwatch_for = partial(Stopwatch, place=recorder.ranks.place, log=recorder.note)
+    if not parent:
+        if (sampler or "data" not in typed) and given.get("tokens", "auto") == "auto":
+            given["tokens"] = "chars"
+        corpus, given["tokens"] = with_tokens(
+            given, corpus, most_shards, stopwatch_for(corpus), recorder.note
+        )
+    settings, choice = choose(given, corpus, most_shards, stopwatch_for(corpus), parent is not None)
     description = Description(
         settings,
         names,

@@ -23,7 +23,7 @@ TIMED_SHARE = 0.1  # of a validation, to estimate its length
 
 
 class Outcome(NamedTuple):
-    loss: float
+    loss: float  # in nats a character, though the gradient is that of the mean over tokens
     norm: float  # of the mean gradient, before clipping
     updated: bool  # False if the step is skipped
 
@@ -65,8 +65,8 @@ class ParameterServer:
         # 1. Each shard's gradient, into its slot.
         gradients = [ComputeGradient(state, step, context_divisor, shard) for shard in self.context.shards]
         shards = ranks.joined(self.pool.run(gradients))
-        tokens = max(1, sum(count for _, count in shards))
-        loss = sum(loss for loss, _ in shards) / tokens
+        tokens = max(1, sum(count for _, count, _ in shards))
+        loss = sum(loss for loss, _, _ in shards) / max(1, sum(characters for _, _, characters in shards))
         if self.context.buffers.inbox:
             self._reduce_scatter()
 

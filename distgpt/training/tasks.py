@@ -79,21 +79,24 @@ class Task[Result](Protocol):
 
 
 class ComputeGradient(NamedTuple):
-    """Overwrite a shard's slot with the gradient of its summed loss. Returns that loss, and its tokens."""
+    """Overwrite a shard's slot with the gradient of its summed loss.
+
+    Returns that loss, its tokens, and the characters that they stand for.
+    """
 
     state: int
     step: int
     context_divisor: int  # While the context grows, so many short windows take the place of each full one.
     shard: int
 
-    def run(self, here: TaskContext) -> tuple[float, int]:
+    def run(self, here: TaskContext) -> tuple[float, int, int]:
         model, gradient = here.models[self.state], here.gradient_of(self.shard)
         windows, microbatch = (
             here.settings.batch * self.context_divisor,
             here.microbatch * self.context_divisor,
         )
         start, stop = (windows * shard // here.settings.shards for shard in (self.shard, self.shard + 1))
-        loss, tokens = 0.0, 0
+        loss, tokens, characters = 0.0, 0, 0
         for first in range(start, stop, microbatch):
             batch = here.load_batch(self.step, self.context_divisor, first, min(microbatch, stop - first))
             if batch.rows:  # Otherwise each window was a lone <EOS>, which has nothing to predict.
@@ -101,9 +104,10 @@ class ComputeGradient(NamedTuple):
                 loss += here.engine[gpt.loss](model, batch, work)
                 here.engine[gpt.backward](gradient, tokens > 0, model, batch, work)
                 tokens += batch.rows
+                characters += here.job.corpus.vocabulary.characters_in(batch.targets[: batch.rows])
         if not tokens:
             gradient.flat[:] = allocate(len(gradient.flat))
-        return loss, tokens
+        return loss, tokens, characters
 
 
 class SumGradients(NamedTuple):
@@ -138,7 +142,7 @@ class Update(NamedTuple):
 
 
 class Score(NamedTuple):
-    """Returns the summed loss of some ranges of the held-out text, and how many tokens it is for."""
+    """Returns the summed loss of some ranges of the held-out text, and how many characters it is for."""
 
     state: int
     ranges: tuple[Range, ...]

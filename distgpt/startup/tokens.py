@@ -1,0 +1,58 @@
+"""--tokens: whether a new run reads characters or sub-words, and how many sub-words."""
+
+import math
+from typing import Any
+
+from distgpt.data.corpus import Corpus, in_subwords, learn_tokens
+from distgpt.errors import Logger, NoRoomError
+from distgpt.startup.choosing import Chooser
+from distgpt.startup.sharding import Machine
+from distgpt.startup.sizes import Size, usual_document
+
+# Who types one of these has counted on a token being a character.
+SHAPE = ("preset", "layers", "heads", "width", "context")
+SHORTEST_DOCUMENT = 50  # characters. Names and the like have no words that recur.
+SHORTEST_TEXT = 100_000  # characters
+MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
+SHORTEST_TOKEN = 1.8  # characters, on average. Shorter ones save less than their larger head costs.
+FEWEST, MOST = 512, 16_384
+
+REFERENCE = Size(4, 4, 96, 512, 4)  # The time is measured in the characters that this model would train on.
+
+
+def with_tokens(
+    given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, log: Logger
+) -> tuple[Corpus, str | int]:
+    """A corpus of characters in the run's tokens, and the value that --tokens resolves to."""
+    typed = given.get("tokens", "auto")
+    size = subword_count(given, corpus, workers, machine) if typed == "auto" else typed
+    if size == "chars":
+        return corpus, size
+    vocabulary, token_length = learn_tokens(corpus, int(size))
+    if typed == "auto" and token_length < SHORTEST_TOKEN:
+        return corpus, "chars"
+    if typed != "auto" and len(vocabulary) < int(size):
+        log(f"The text has enough for only {len(vocabulary):,} of the {size:,} tokens.")
+    return in_subwords(corpus, vocabulary), size
+
+
+def subword_count(given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine) -> str | int:
+    """For `auto`: how many sub-words suit this text and time, or "chars" if none clearly pay."""
+    chooser, text = Chooser(given, corpus, workers, machine, has_parent=False), corpus.train.length
+    if (
+        not chooser.picks_size
+        or given.keys() & set(SHAPE)
+        or given.get("engine") == "python"
+        or given.get("arch") == "classic"
+        or given.get("windows") == "prefix"  # It looks for newlines, which may be inside sub-words.
+        or text < SHORTEST_TEXT
+        or usual_document(corpus) < SHORTEST_DOCUMENT
+    ):
+        return "chars"
+    try:
+        reach = chooser.tokens_for(chooser.drafted(REFERENCE, is_chosen=True))
+    except NoRoomError:
+        return "chars"
+    # A token must occur often enough to be learnt: both in the text, and in the part that the run reads.
+    size = 2 ** round(math.log2(min(1.4 * math.sqrt(reach), 1.6 * math.sqrt(text), MOST)))
+    return "chars" if size < FEWEST or reach > MOST_PASSES * text else int(size)
