@@ -1,9 +1,12 @@
 """The third pass: from streams of characters to streams of sub-words, which spell the very same text."""
 
 import re
+import threading
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice, pairwise
 from typing import BinaryIO, NamedTuple
 
 from distgpt.data.bpe import FIRST_LEARNT, PIECE
@@ -11,11 +14,15 @@ from distgpt.data.cache import Entry, name_for
 from distgpt.data.stream import BOS_SIGN, EOS_SIGN, Stream
 from distgpt.data.subwords import learn_subwords
 from distgpt.data.vocabulary import Vocabulary
+from distgpt.system.machine import usable_cores
 
 SAMPLE = 4_000_000  # characters that tokens are learnt from
 MEASURED_SHARE = 16  # One passage of the sample in so many is encoded, to see how long the tokens are.
-BLOCK = 1 << 18  # characters that are encoded at once
-MAX_REMEMBERED = 1 << 21  # characters of the words whose tokens are remembered
+BLOCK = 1 << 17  # characters that a thread encodes at once
+BLOCKS_AHEAD = 8  # for each thread, so that the quick one need not wait for the others
+MAX_CACHED = 1 << 21  # characters of words
+
+_MARKER = re.compile(f"([{BOS_SIGN}{EOS_SIGN}])")
 
 
 class Learnt(NamedTuple):
@@ -44,17 +51,53 @@ def _sample(stream: Stream, characters: Vocabulary) -> Iterator[str]:
 
 
 def encode_stream(stream: Stream, characters: Vocabulary, subwords: Vocabulary, file: BinaryIO) -> None:
-    """Most words of a text have occurred before, so only new ones go to the encoder, which uses all cores."""
-    markers = {BOS_SIGN: array("H", [subwords.bos]).tobytes(), EOS_SIGN: array("H", [subwords.eos]).tobytes()}
-    word, known, remembered = _word_pattern(subwords), dict(markers), 0
-    for block in subwords.pieces(stream.text(characters), BLOCK):
-        if remembered > MAX_REMEMBERED:
-            known, remembered = dict(markers), 0
-        words = word.findall(block)
-        new = list(set(words).difference(known))
-        known.update(zip(new, map(bytes, subwords.encode_many(new)), strict=True))
-        remembered += sum(map(len, new))
-        file.write(b"".join(map(known.__getitem__, words)))
+    """On all cores. Both ways of encoding a block give the same ids, so it does not matter which it gets.
+
+    Looking words up is the quicker way by far, but it holds the GIL. So one thread at a time does that, and
+    the others run sentencepiece, which releases it.
+    """
+    words, has_words, threads = WordCache(subwords), threading.Lock(), usable_cores()
+
+    def encode(block: str) -> bytes:
+        if not has_words.acquire(blocking=False):
+            return b"".join(_encode_each(_MARKER.split(block), subwords))
+        try:
+            return words.encode(block)
+        finally:
+            has_words.release()
+
+    with ThreadPoolExecutor(threads) as pool:
+        blocks = subwords.pieces(stream.text(characters), BLOCK)
+        file.writelines(pool.map(encode, blocks, buffersize=BLOCKS_AHEAD * threads))
+
+
+def _encode_each(texts: list[str], subwords: Vocabulary) -> list[bytes]:
+    """The ids of each, as a stream stores them. A text is the sign of a marker, or has no such sign."""
+    markers = {BOS_SIGN: array("H", [subwords.bos]), EOS_SIGN: array("H", [subwords.eos])}
+    encoded = iter(subwords.encode_many([text for text in texts if text not in markers], threads=1))
+    return [(markers.get(text) or next(encoded)).tobytes() for text in texts]
+
+
+class WordCache:
+    """Encodes each word only once, as most words of a text have occurred before."""
+
+    def __init__(self, subwords: Vocabulary) -> None:
+        self._subwords, self._word = subwords, _word_pattern(subwords)
+        self._clear()
+
+    def _clear(self) -> None:
+        self._numbers = defaultdict[str, int](count().__next__)  # A new word gets the next number.
+        self._encoded: list[str] = []  # by number. In Latin-1, because `str` joins faster than `bytes`.
+        self._size = 0
+
+    def encode(self, text: str) -> bytes:
+        if self._size > MAX_CACHED:
+            self._clear()
+        numbers = list(map(self._numbers.__getitem__, self._word.findall(text)))
+        new = list(islice(reversed(self._numbers), len(self._numbers) - len(self._encoded)))[::-1]
+        self._encoded += (ids.decode("latin-1") for ids in _encode_each(new, self._subwords))
+        self._size += sum(map(len, new))
+        return "".join(map(self._encoded.__getitem__, numbers)).encode("latin-1")
 
 
 def _word_pattern(subwords: Vocabulary) -> re.Pattern[str]:

@@ -80,7 +80,7 @@ class Chooser:
 
         held_out = corpus.validation.length
         subset = given.get("val_tokens", self.validation_subset(draft))
-        values = optimizer_settings(budget, draft.width, self.is_subword) | pace(
+        values = optimizer_settings(budget, draft.width) | pace(
             draft, budget, min(subset or held_out, held_out)
         )
         values |= {"steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}

@@ -21,7 +21,7 @@ class Budget(NamedTuple):
         return self.tokens / self.text
 
 
-def optimizer_settings(budget: Budget, width: int, is_subword: bool) -> dict[str, Any]:
+def optimizer_settings(budget: Budget, width: int) -> dict[str, Any]:
     # A wider layer sums more changes into each output, and a larger batch has less noise.
     lr = min(5e-3, 0.25 / width * (budget.step_tokens / 1024) ** 0.25)
     # Weight decay has a timescale of 1 / (lr * decay) steps. More passes call for a shorter one.
@@ -30,7 +30,6 @@ def optimizer_settings(budget: Budget, width: int, is_subword: bool) -> dict[str
     passes = budget.passes * math.sqrt(min(1, budget.parameters / budget.text))
     return {
         "lr": two_digits(lr),
-        "embedding_rate": 15.0 if is_subword else 5.0,  # Most sub-words occur in only a few of the steps.
         "warmup": int(two_digits(min(1000, budget.steps / 10))),
         "beta1": 0.8 if budget.step_tokens <= 2048 else 0.9,  # It was measured for small batches only.
         "weight_decay": two_digits(min(0.4, max(0.1, decay))),
