@@ -71,7 +71,7 @@ def conclude(finished: api.Run) -> None:
         advise("That was early, as more time cannot help with so little text. More text would.")
     if settings.windows == "prefix":
         advise("Validation scores whole lines, and --windows prefix has trained only on their openings.")
-    elif loss > 1.1 * math.log(len(finished.description.vocabulary)):
+    elif loss > 1.1 * finished.description.guessing_loss:
         advise(f"That is worse than guessing. Try a lower --lr than {settings.lr:g}.")
     how = closing_samples(settings)
     if settings.samples:

@@ -1,12 +1,13 @@
 """The third pass: from streams of characters to streams of sub-words, which spell the very same text."""
 
+import math
 import re
 import threading
 from array import array
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, islice, pairwise
+from itertools import chain, count, islice, pairwise
 from typing import BinaryIO, NamedTuple
 
 from distgpt.data.bpe import FIRST_LEARNT, PIECE
@@ -17,7 +18,7 @@ from distgpt.data.vocabulary import Vocabulary
 from distgpt.system.machine import usable_cores
 
 SAMPLE = 4_000_000  # characters that tokens are learnt from
-MEASURED_SHARE = 16  # One passage of the sample in so many is encoded, to see how long the tokens are.
+MEASURED = 250_000  # characters of that sample, on which `Learnt.saving` is measured
 BLOCK = 1 << 17  # characters that a thread encodes at once
 BLOCKS_AHEAD = 8  # for each thread, so that the quick one need not wait for the others
 MAX_CACHED = 1 << 21  # characters of words
@@ -27,20 +28,31 @@ _MARKER = re.compile(f"([{BOS_SIGN}{EOS_SIGN}])")
 
 class Learnt(NamedTuple):
     vocabulary: Vocabulary
-    token_length: float  # the mean, in characters, on the sample
+    saving: float
+    """The share of a text's entropy that the tokens remove, if they and characters go by frequency alone.
+
+    It is near 0 for a text without recurring words, such as DNA, however long its tokens are.
+    """
 
 
 def learn(entry: Entry, train: Stream, characters: Vocabulary, size: int, fingerprint: str) -> Learnt:
     """Sub-words for a training stream, unless the cache has them."""
     name = f"{name_for([fingerprint, size])}.json"
     if stored := entry.load(name):
-        return Learnt(Vocabulary.from_stored(stored["vocabulary"]), stored["token_length"])
+        return Learnt(Vocabulary.from_stored(stored["vocabulary"]), stored["saving"])
     passages = list(_sample(train, characters))
     vocabulary = learn_subwords(passages, size)
-    measured = passages[::MEASURED_SHARE]
-    token_length = sum(map(len, measured)) / sum(map(len, vocabulary.encode_many(measured)))
-    entry.store(name, {"vocabulary": vocabulary.stored(), "token_length": token_length})
-    return Learnt(vocabulary, token_length)
+    measured = passages[:: math.ceil(sum(map(len, passages)) / MEASURED)]
+    saving = 1 - _entropy(vocabulary.encode_many(measured)) / max(1, _entropy(measured))
+    entry.store(name, {"vocabulary": vocabulary.stored(), "saving": saving})
+    return Learnt(vocabulary, saving)
+
+
+def _entropy(texts: Iterable[Iterable[object]]) -> float:
+    """Of all their symbols together, in nats."""
+    counts = Counter(chain.from_iterable(texts))
+    total = counts.total()
+    return math.fsum(times * math.log(total / times) for times in counts.values())
 
 
 def _sample(stream: Stream, characters: Vocabulary) -> Iterator[str]:

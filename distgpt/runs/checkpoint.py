@@ -25,7 +25,7 @@ from distgpt.errors import InputError, ModelChangedError
 from distgpt.model.parameters import Shape, each_parameter, parameter_count
 from distgpt.optim.adam import State
 from distgpt.optim.schedule import Progress
-from distgpt.options import command
+from distgpt.options import Option, command
 from distgpt.settings import Settings
 
 FORMAT = 3
@@ -64,10 +64,16 @@ class Description:
     short_documents: bool = False
     parent: Parent | None = None
     probe: tuple[float, ...] = ()  # what the model's code computes: see `engine/probe.py`
+    token_length: float = 1.0  # the mean over the training text, in characters
 
     @property
     def shape(self) -> Shape:
         return self.settings.shape(len(self.vocabulary))
+
+    @property
+    def guessing_loss(self) -> float:
+        """Of a model that finds all tokens equally likely, in nats a character."""
+        return math.log(len(self.vocabulary)) / self.token_length
 
     @property
     def starts_at_bos(self) -> bool:
@@ -213,6 +219,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[Description, dict[str, Any
             bool(stored.get("short_documents")),
             _parent(**stored["parent"]) if stored.get("parent") else None,
             tuple(map(float, stored.get("probe") or RELEASED[stored["settings"]["arch"]])),
+            Option(float, "", low=0.01).accept("token_length", stored.get("token_length", 1)),
         )
         size, expected = os.fstat(file.fileno()).st_size, 8 + length + 12 * parameter_count(description.shape)
         if size != expected:

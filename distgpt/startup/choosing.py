@@ -24,7 +24,7 @@ UNTIMED_SUBWORDS = 0.5  # for each of those characters. With their larger head, 
 UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
 REPORTED = (
-    *Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout",
+    "tokens", *Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout",
     "val_tokens",
 )  # fmt: skip
 
@@ -40,15 +40,17 @@ class Choice(NamedTuple):
 
 
 def choose(
-    given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, has_parent: bool = False
-) -> Choice:
+    given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, has_parent: bool = False,
+    tokens: str | int = "chars",
+) -> Choice:  # fmt: skip
     """`given` has this rank's `workers`, and the options that the user fixed. `workers` is for all ranks.
 
+    `tokens` is what the corpus was prepared with, if `given` does not say.
     Only --time makes the model, the batch or the steps depend on the workers or the machine's speed.
     """
     if given.get("preset") == "article":
         given = ARTICLE | ({"steps": None} if "time" in given else {}) | given
-    return Chooser(given, corpus, workers, machine, has_parent).choice()
+    return Chooser(given, corpus, workers, machine, has_parent).choice(tokens)
 
 
 class Chooser:
@@ -60,15 +62,16 @@ class Chooser:
         self.lacks_memory = False  # for the next larger size
         self.text, self.characters = corpus.train.length, corpus.characters.train.length
         self.untimed_characters = min(max(self.characters, UNTIMED_CHARACTERS[0]), UNTIMED_CHARACTERS[1])
-        self.is_subword = corpus.vocabulary.is_subword
-        self.untimed_tokens = self.untimed_characters * (UNTIMED_SUBWORDS if self.is_subword else 1)
+        self.untimed_tokens = self.untimed_characters * (
+            UNTIMED_SUBWORDS if corpus.vocabulary.is_subword else 1
+        )
         # --steps alone says nothing about tokens until there is a shape, so it gets a fixed one.
         self.picks_size = "preset" not in given and ("time" in given or "steps" not in given)
         self.sizes_model = self.picks_size and not given.keys() >= {"layers", "width"}
         # A shape that the user gave is trained for the whole of --time, even if it overfits.
         self.may_finish_early = self.sizes_model or has_parent
 
-    def choice(self) -> Choice:
+    def choice(self, tokens: str | int) -> Choice:
         given, corpus = self.given, self.corpus
         draft = (
             self.largest_size() if self.picks_size else self.drafted(PRESETS[given.get("preset", "small")])
@@ -83,7 +86,9 @@ class Chooser:
         values = optimizer_settings(budget, draft.width) | pace(
             draft, budget, min(subset or held_out, held_out)
         )
-        values |= {"steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}
+        values |= (
+            {"tokens": tokens, "steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}
+        )
         if "lr" not in given:
             values["lr"] = max(values["lr"], given.get("lr_min", 0))
         settings = replace(draft, **{"lr_min": values["lr"] / 100} | values)
@@ -92,8 +97,8 @@ class Chooser:
         for name in ("first_context", "val_tokens"):
             if not chosen.get(name):
                 chosen.pop(name, None)
-        if self.is_subword and not self.has_parent:  # Without it, a typed shape would get characters.
-            chosen = {"tokens": settings.tokens} | chosen
+        if chosen.get("tokens") == "chars":  # Typing the shape implies it.
+            del chosen["tokens"]
         if not chosen or settings.preset == "article":
             return Choice(settings, self.about_workers(settings))
         lines = f"Chosen:  {' '.join(as_words(chosen))}", f"Because: {self.reason(settings, budget)}"

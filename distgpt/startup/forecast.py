@@ -34,7 +34,8 @@ def subword_notice(settings: Settings, corpus: Corpus) -> tuple[str, ...]:
         return ()
     return (
         f"Tokens:  sub-words of {corpus.token_length:.2f} characters on average, so the context is about "
-        f"{two_digits(settings.context * corpus.token_length):,.0f} characters. Losses are in nats a character.",
+        f"{two_digits(settings.context * corpus.token_length):,.0f} characters. "
+        "Losses are in nats a character.",
     )
 
 

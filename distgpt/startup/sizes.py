@@ -64,7 +64,8 @@ def sizes_for(corpus: Corpus) -> list[Size]:
     text, characters = corpus.train.length, corpus.characters.train.length
     is_subword = corpus.vocabulary.is_subword
     # Attention stops at a document's start, so short documents need only a short context.
-    longest = max(SIZES[0].context, power_of_two(min(4 * usual_document(corpus), text / 200)))
+    document = usual_length(corpus, corpus.vocabulary.bos)
+    longest = max(SIZES[0].context, power_of_two(min(4 * document, text / 200)))
     sizes: list[Size] = []
     for size in SIZES:
         if sizes and size.parameters > CAPACITY * characters ** (2 / 3):
@@ -75,12 +76,12 @@ def sizes_for(corpus: Corpus) -> list[Size]:
     return sizes
 
 
-def usual_document(corpus: Corpus) -> float:
-    """Its length in tokens, from samples all over the text: a list may be sorted by length."""
+def usual_length(corpus: Corpus, delimiter: int) -> float:
+    """The tokens from one `delimiter` to the next, in samples all over the text: a list may be sorted."""
     stream = corpus.train.open()
     starts = range(0, len(stream), max(2000, len(stream) // 50))
     sample = [token for start in starts for token in stream[start : start + 2000]]
-    return len(sample) / max(1, sample.count(corpus.vocabulary.bos))
+    return len(sample) / max(1, sample.count(delimiter))
 
 
 def draft_of(size: Size, given: dict[str, Any], is_chosen: bool = False) -> Settings:

@@ -37,6 +37,7 @@ from distgpt.runs.text import (
     text_options,
     with_implied,
 )
+from distgpt.settings import without_auto_tokens
 from distgpt.startup.choosing import choose
 from distgpt.startup.inherit import corpus_for_child, inherited_settings
 from distgpt.startup.resume import continued
@@ -81,13 +82,11 @@ def new_run(
     # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
     most_shards = recorder.ranks.place.ranks * fewest_workers
     stopwatch_for = partial(Stopwatch, place=recorder.ranks.place, log=recorder.note)
-    if not parent:
-        if (sampler or "data" not in typed) and given.get("tokens", "auto") == "auto":
-            given["tokens"] = "chars"
-        corpus, given["tokens"] = with_tokens(
-            given, corpus, most_shards, stopwatch_for(corpus), recorder.note
-        )
-    settings, choice = choose(given, corpus, most_shards, stopwatch_for(corpus), parent is not None)
+    given = without_auto_tokens(given)
+    tokens: str | int = "chars"  # also for the built-in corpus, and for a sampler, which counts characters
+    if not parent and ("tokens" in given or ("data" in typed and not sampler)):
+        corpus, tokens = with_tokens(given, corpus, most_shards, stopwatch_for(corpus), recorder.note)
+    settings, choice = choose(given, corpus, most_shards, stopwatch_for(corpus), parent is not None, tokens)
     description = Description(
         settings,
         names,
@@ -97,6 +96,7 @@ def new_run(
         choice,
         short_documents=corpus.short_documents,
         parent=lineage,
+        token_length=corpus.token_length,
     )
     start = _on_this_machine(description, corpus, None, sampler, recorder)
     return replace(start, parent=parent, piped=saved_pipe() if reads_pipe(typed) else None)

@@ -7,14 +7,14 @@ from distgpt.data.corpus import Corpus, in_subwords, learn_tokens
 from distgpt.errors import Logger, NoRoomError
 from distgpt.startup.choosing import Chooser
 from distgpt.startup.sharding import Machine
-from distgpt.startup.sizes import Size, usual_document
+from distgpt.startup.sizes import Size, power_of_two, usual_length
 
 # Who types one of these has counted on a token being a character.
 SHAPE = ("preset", "layers", "heads", "width", "context")
-SHORTEST_DOCUMENT = 50  # characters. Names and the like have no words that recur.
+SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of names and the like are shorter.
 SHORTEST_TEXT = 100_000  # characters
 MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
-SHORTEST_TOKEN = 1.8  # characters, on average. Shorter ones save less than their larger head costs.
+LEAST_SAVING = 0.1  # as in `Learnt`
 FEWEST, MOST = 512, 16_384
 
 REFERENCE = Size(4, 4, 96, 512, 4)  # The time is measured in the characters that this model would train on.
@@ -28,8 +28,8 @@ def with_tokens(
     size = subword_count(given, corpus, workers, machine) if typed == "auto" else typed
     if size == "chars":
         return corpus, size
-    vocabulary, token_length = learn_tokens(corpus, int(size))
-    if typed == "auto" and token_length < SHORTEST_TOKEN:
+    vocabulary, saving = learn_tokens(corpus, int(size))
+    if typed == "auto" and saving < LEAST_SAVING:
         return corpus, "chars"
     if typed != "auto" and len(vocabulary) < int(size):
         log(f"The text has enough for only {len(vocabulary):,} of the {size:,} tokens.")
@@ -46,7 +46,8 @@ def subword_count(given: dict[str, Any], corpus: Corpus, workers: int, machine: 
         or given.get("arch") == "classic"
         or given.get("windows") == "prefix"  # It looks for newlines, which may be inside sub-words.
         or text < SHORTEST_TEXT
-        or usual_document(corpus) < SHORTEST_DOCUMENT
+        or usual_length(corpus, corpus.vocabulary.bos) < SHORTEST_DOCUMENT
+        or usual_length(corpus, corpus.vocabulary.ids.get("\n", -1)) < SHORTEST_LINE
     ):
         return "chars"
     try:
@@ -55,4 +56,7 @@ def subword_count(given: dict[str, Any], corpus: Corpus, workers: int, machine: 
         return "chars"
     # A token must occur often enough to be learnt: both in the text, and in the part that the run reads.
     size = 2 ** round(math.log2(min(1.4 * math.sqrt(reach), 1.6 * math.sqrt(text), MOST)))
-    return "chars" if size < FEWEST or reach > MOST_PASSES * text else int(size)
+    if size < FEWEST or reach > MOST_PASSES * text:
+        return "chars"
+    # A large alphabet, such as Chinese, needs the room, and its head is as large with characters.
+    return max(int(size), power_of_two(len(corpus.vocabulary)))
