@@ -104,7 +104,9 @@ def test_cut_short_anywhere(path):
         (lambda _, stored: stored["settings"].update(width=16384, layers=256), "its model needs"),
         (lambda _, stored: stored["progress"].update(step=-1), "step cannot be"),
         (lambda _, stored: stored["progress"].update(step=21), "checksum"),
-        (lambda _, stored: stored.update(vocabulary=7), "incomplete"),
+        (lambda _, stored: stored.update(vocabulary=7), "neither a list"),
+        (lambda _, stored: stored.update(typed=7), "incomplete"),
+        (lambda _, stored: stored.update(token_length=0), "token-length must be"),
         (lambda header, _: header["head"].update(data_offsets=[0, 2**60]), "head does not fit"),
     ],
 )

@@ -139,6 +139,13 @@ def assert_close(run, other):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+def test_a_rank_with_its_own_copy_of_the_text_gets_the_leaders_sub_words(cluster, sentences, tmp_path):
+    copy = shutil.copy(sentences, tmp_path / "copy.txt")
+    cluster.launch([{}, {"data": copy}], tokens=500).end()
+    distgpt(*cluster.words(tokens=500, run=tmp_path / "alone"))
+    assert_close(cluster.run, tmp_path / "alone")
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_agree_with_one_machine_and_only_one_speaks(calm, ranks):
     assert_close(calm(ranks).run, calm(1).run)

@@ -2,12 +2,12 @@
 
 import math
 import re
-import threading
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, count, islice, pairwise
+from threading import Lock
 from typing import BinaryIO, NamedTuple
 
 from distgpt.data.bpe import FIRST_LEARNT, PIECE
@@ -68,7 +68,7 @@ def encode_stream(stream: Stream, characters: Vocabulary, subwords: Vocabulary, 
     Looking words up is the quicker way by far, but it holds the GIL. So one thread at a time does that, and
     the others run sentencepiece, which releases it.
     """
-    words, has_words, threads = WordCache(subwords), threading.Lock(), usable_cores()
+    words, has_words, threads = WordCache(subwords), Lock(), usable_cores()
 
     def encode(block: str) -> bytes:
         if not has_words.acquire(blocking=False):
