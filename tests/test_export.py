@@ -19,13 +19,23 @@ PROMPT = "A irmã não "
 LENGTH = 36  # with the prompt and <BOS>, the whole context
 LOOPBACK = "127.0.0.1"
 BOTH = ["lines_run", "stream_run"]
+SUBWORDS = ["subword_lines_run", "subword_run"]
+WHOLE_WORDS = "Ontem a menina"  # Other programs heal no prompt, so this one ends where a token does.
+NEW_TOKENS = 20
+FLOAT32 = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]  # By default, llama.cpp's KV cache has 16 bits.
+UNUSUAL = "  猫 não\t\tviu 🙂 <s> <0x41> <unk>, 1234.\n\n\n     Já é  noite \n"
 
 
 def our_greedy_text(run, prompt=PROMPT):
     return api.load(run).sample(prompt, temperature=0, length=LENGTH, count=1)[0]
 
 
-def our_logits(model, tokens):
+def assert_is_our_greedy_text(model, text):
+    length = len(text) - len(WHOLE_WORDS)
+    assert length > 5 and model.sample(WHOLE_WORDS, temperature=0, length=length, count=1) == [text]
+
+
+def our_log_probs(model, tokens):
     decoder = Decoder(model.engine, model.model, model.vocabulary, 1)
     return [decoder.log_probs_after(tokens[: end + 1]) for end in range(len(tokens))]
 
@@ -47,11 +57,44 @@ def test_transformers_gives_our_logits_and_our_greedy_text(name, transformers, r
     text = our_greedy_text(run)
     inputs = tokenizer(text, return_tensors="pt")
     assert inputs.input_ids[0].tolist() == ours.opening(text)[1]
-    logits = theirs(**inputs).logits[0]
-    assert (logits - logits.new_tensor(our_logits(ours, ours.opening(text)[1]))).abs().max() < 1e-4
+    log_probs = theirs(**inputs).logits[0].log_softmax(-1)
+    assert (log_probs - log_probs.new_tensor(our_log_probs(ours, ours.opening(text)[1]))).abs().max() < 1e-4
 
     written = theirs.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=LENGTH)
     assert tokenizer.decode(written[0], skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize("name", SUBWORDS)
+def test_transformers_gives_our_sub_words_greedy_text_and_loss(
+    name, transformers, request, sentences, tmp_path
+):
+    ours = api.load(request.getfixturevalue(name))
+    (out,) = ours.export("hf", tmp_path / "hf")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(out), sentences.read_text(encoding="utf-8")
+    for some in (text, UNUSUAL + "<EOS>\u2581\0"):
+        assert tokenizer.encode(some) == ours.opening(some)[1]
+        assert tokenizer.decode(tokenizer.encode(some), skip_special_tokens=True) == some
+
+    written = theirs.generate(**tokenizer(WHOLE_WORDS, return_tensors="pt"), max_new_tokens=NEW_TOKENS)[0]
+    assert_is_our_greedy_text(ours, tokenizer.decode(written, skip_special_tokens=True))
+    log_probs = theirs(written[None]).logits[0].log_softmax(-1)
+    assert (log_probs - log_probs.new_tensor(our_log_probs(ours, written.tolist()))).abs().max() < 1e-4
+
+    text = text[: text.index("\n", 1000) + 1] + "O 猫 leu.\n"
+    (file := tmp_path / "text.txt").write_text(text, encoding="utf-8", newline="")
+    documents, context, loss = (
+        text.splitlines() if ours.settings.lines else [text],
+        ours.settings.context,
+        0.0,
+    )
+    for document in documents:
+        ids = tokenizer.encode(document, add_special_tokens=False)
+        ids = written.new_tensor([tokenizer.bos_token_id, *ids, tokenizer.eos_token_id])
+        for inputs, targets in zip(ids[:-1].split(context), ids[1:].split(context), strict=True):
+            loss -= theirs(inputs[None]).logits[0].log_softmax(-1).gather(1, targets[:, None]).sum().item()
+    characters = sum(len(document) + 1 for document in documents)
+    assert ours.evaluate(file).loss == pytest.approx(loss / characters, rel=1e-5)
 
 
 def test_the_tokenizer_round_trips_and_hides_nothing(stream_run, markup_run, transformers, tmp_path):
@@ -116,6 +159,25 @@ def test_llama_cpp_writes_our_greedy_text(name, prompt, request, tmp_path):
     assert prompt + written == our_greedy_text(run, prompt)
 
 
+@pytest.mark.parametrize("name", SUBWORDS)
+def test_llama_cpp_gives_our_sub_words_logits_and_greedy_text(name, request, sentences, tmp_path):
+    llama, ours, port = program("llama-server"), api.load(request.getfixturevalue(name)), free_port()
+    out, _ = ours.export("gguf", tmp_path / "model.gguf")
+    with serving([llama, "-m", out, "-t", 1, *FLOAT32, "--host", LOOPBACK, "--port", port], port, "/health"):
+        for text in (sentences.read_text(encoding="utf-8"), UNUSUAL):
+            tokens = ask(port, "/tokenize", content=text, add_special=True)["tokens"]
+            assert tokens == ours.opening(text)[1]
+            assert ask(port, "/detokenize", tokens=ours.vocabulary.encode(text))["content"] == text
+        answer = ask(port, "/completion", prompt=WHOLE_WORDS, n_predict=NEW_TOKENS, temperature=0, n_probs=50)
+    assert_is_our_greedy_text(ours, WHOLE_WORDS + answer["content"])
+    expected = our_log_probs(ours, ours.opening(WHOLE_WORDS)[1])[-1]
+    likeliest = answer["completion_probabilities"][0]["top_logprobs"]
+    assert len(likeliest) == 50
+    assert [one["logprob"] for one in likeliest] == pytest.approx(
+        [expected[one["id"]] for one in likeliest], abs=1e-4
+    )
+
+
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     """A server of our own. Gives its port, and a function that runs its client."""
@@ -147,6 +209,18 @@ def test_ollama_writes_our_greedy_text_and_a_plain_run_stops(name, ollama, reque
         text = sentences.read_text(encoding="utf-8")
         triples = [written[i : i + 3] for i in range(100, len(written) - 2)]
         assert sum(triple in text for triple in triples) >= 0.7 * len(triples)
+
+
+@pytest.mark.parametrize("name", SUBWORDS)
+def test_ollama_reads_our_sub_words_and_writes_our_greedy_text(name, ollama, request, tmp_path):
+    (port, client), ours = ollama, api.load(request.getfixturevalue(name))
+    client("create", name, "-f", ours.export("gguf", tmp_path / "model.gguf")[1])
+    options = {"temperature": 0, "num_predict": NEW_TOKENS}
+    answer = ask(port, "/api/generate", model=name, prompt=WHOLE_WORDS, stream=False, options=options)
+    assert_is_our_greedy_text(ours, WHOLE_WORDS + answer["response"])
+    tokens = ours.vocabulary.encode(WHOLE_WORDS)
+    assert answer["context"][: len(tokens)] == tokens
+    assert answer["prompt_eval_count"] == len(ours.opening(WHOLE_WORDS)[1])
 
 
 @pytest.mark.parametrize("format", ["hf", "gguf"])

@@ -1,15 +1,21 @@
 import json
 import math
+import random
 import re
 import secrets
+from array import array
 from collections import Counter
+from itertools import accumulate
 
 import pytest
 from support import as_json, distgpt
 from trained_runs import CONTROLS, documents_of, launch_without, twin_of
 
 import distgpt as api
+from distgpt.engine.engines import allocate, load_engine
 from distgpt.inference import longest_copy, novelty
+from distgpt.model.matrix import matrix
+from distgpt.model.sampling import SamplingRule, sample_tokens
 
 pytest_plugins = ["trained_runs"]
 
@@ -181,3 +187,19 @@ def test_the_longest_copied_passage(stream_run, block, monkeypatch):
     assert model.novelty([text[-200:-100], text[-100:-1]]).longest_copy == text[-200:-100]
     assert model.novelty([text[:90]], prompt=text[:40]).longest_copy == text[40:90]
     assert model.novelty([""]).longest_copy == ""
+
+
+@pytest.mark.parametrize("engine", ["python", "compiled"])
+def test_top_k_and_top_p_keep_what_sorting_would_also_among_ties(engine):
+    rng, kernel, count = random.Random(0), load_engine(engine)[sample_tokens], 200
+    out, keys, logits = allocate(count, "q"), allocate(count, "q"), matrix(allocate(count * 40), count, 40)
+    keys[:] = memoryview(array("q", range(count)))
+    for _ in range(15):
+        values = [-math.inf, *(rng.choice([0.0, 0.5, rng.random(), -200.0]) for _ in range(39))]
+        rule = SamplingRule(1.0, rng.randint(1, 8), rng.choice([1.0, rng.random()]))
+        ranked = sorted(range(40), key=lambda token: -values[token])[: rule.top_k]
+        masses = list(accumulate(math.exp(values[token]) for token in ranked))
+        kept = ranked[: 1 + sum(mass < rule.top_p * masses[-1] for mass in masses)]
+        logits.data[:] = memoryview(array("f", values * count))
+        kernel(out, logits, 0, rule, keys, 0)
+        assert set(out) == set(kept)

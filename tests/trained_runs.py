@@ -73,3 +73,13 @@ def markup_run(tmp_path_factory):
     path = tmp_path_factory.mktemp("markup") / "a &lt; 'b'.txt"
     path.write_text(f"{MARKUP}{CONTROLS}\u2581 <EOS>\n" * 60, encoding="utf-8")
     return _trained(tmp_path_factory, path, steps=250, **SMALL)
+
+
+@pytest.fixture(scope="session")
+def subword_run(tmp_path_factory, sentences):
+    return _trained(tmp_path_factory, sentences, tokens=400, steps=300, **SMALL)
+
+
+@pytest.fixture(scope="session")
+def subword_lines_run(tmp_path_factory, sentences):
+    return _trained(tmp_path_factory, sentences, tokens=400, lines=True, steps=300, **SMALL)

@@ -6,11 +6,14 @@
 distribution. Like the GPT, the model predicts <EOS> but never <BOS>, and sees nothing before a <BOS>.
 """
 
+import codecs
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain
 
-from distgpt.data.stream import Stream, ids_as_str
+from distgpt.data.stream import BOS_SIGN, EOS_SIGN, Stream, ids_as_str
 from distgpt.data.vocabulary import Vocabulary
 
 ORDER = 5
@@ -22,13 +25,15 @@ MAX_GRAMS = 500_000
 
 class Ngram:
     def __init__(self, training: Stream, vocabulary: Vocabulary) -> None:
+        self._characters = vocabulary
         self._bos, self._uniform = chr(vocabulary.bos), 1 / (len(vocabulary) - 1)
         tokens, starts = training.open(), list(range(0, training.length, BLOCK))
         random.Random(0).shuffle(starts)  # If it has to stop early, it has seen all parts of the text.
         longest: Counter[str] = Counter()
         for start in starts[: MAX_TOKENS // BLOCK]:
             if len(longest) < MAX_GRAMS:
-                longest.update(self._grams(tokens, start))
+                before = ids_as_str(tokens[max(0, start - ORDER + 1) : start])
+                longest.update(self._grams(before, ids_as_str(tokens[start : start + BLOCK])))
         self.share = longest.total() / training.length  # of the text that it was fitted on
 
         by_length: list[dict[str, int]] = [{} for _ in range(ORDER + 1)]
@@ -55,13 +60,15 @@ class Ngram:
             result = (self._counts[length].get(gram[-length:], 0) + kinds * result) / (total + kinds)
         return result
 
-    def loss(self, stream: Stream) -> float:
-        """In nats a character, over the same tokens as the GPT's."""
-        tokens, waiting = stream.open(), Counter[str]()
-        loss, scored = 0.0, 0
-        for start in range(0, stream.length, BLOCK):
-            waiting.update(self._grams(tokens, start))
-            if len(waiting) >= MAX_GRAMS or start + BLOCK >= stream.length:
+    def loss(self, stream: Stream, subwords: Vocabulary | None = None) -> float:
+        """In nats a character, over the same characters as the GPT's. The stream may be of `subwords`."""
+        waiting, before, loss, scored = Counter[str](), "", 0.0, 0
+        blocks = self._spelled_out(stream, subwords) if subwords else stream.chunks(BLOCK)
+        for block in chain(blocks, [None]):
+            if block:
+                waiting.update(self._grams(before, block))
+                before = (before + block)[1 - ORDER :]
+            if len(waiting) >= MAX_GRAMS or block is None:
                 for gram, count in waiting.items():
                     if gram := self._within_document(gram):
                         loss -= count * math.log(self.probability(gram))
@@ -69,11 +76,21 @@ class Ngram:
                 waiting.clear()
         return loss / scored
 
-    def _grams(self, tokens: memoryview, start: int) -> list[str]:
+    def _spelled_out(self, stream: Stream, subwords: Vocabulary) -> Iterator[str]:
+        """Its blocks as ids of characters. All that the training text lacks share an id that has no count."""
+        characters, spellings = self._characters, list(subwords.spellings)
+        spellings[subwords.bos], spellings[subwords.eos] = BOS_SIGN.encode(), EOS_SIGN.encode()
+        known = characters.ids | {BOS_SIGN: characters.bos, EOS_SIGN: characters.eos}
+        ids = defaultdict(
+            lambda: len(characters), {ord(c): index for c, index in known.items() if len(c) == 1}
+        )
+        spelled = (b"".join([spellings[ord(token)] for token in chunk]) for chunk in stream.chunks(BLOCK))
+        return (text.translate(ids) for text in codecs.iterdecode(spelled, "utf-8"))
+
+    def _grams(self, before: str, block: str) -> list[str]:
         """For each token of a block, the `ORDER` tokens that end with it."""
-        text = ids_as_str(tokens[start - ORDER + 1 if start else 0 : start + BLOCK])
-        text = text if start else self._bos * (ORDER - 1) + text
-        return [text[i : i + ORDER] for i in range(len(text) - ORDER + 1)]
+        text = before.rjust(ORDER - 1, self._bos) + block
+        return [text[i : i + ORDER] for i in range(len(block))]
 
     def _within_document(self, gram: str) -> str:
         """From its last <BOS> on. Empty if that is the token to predict."""

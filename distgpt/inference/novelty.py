@@ -1,9 +1,13 @@
-"""How much of what a model writes is not in its text. Each question takes one pass over that text."""
+"""How much of what a model writes is not in its text. Each question takes one pass over that text.
+
+The corpus is one of characters. A model of sub-words can also write characters that it lacks.
+"""
 
 __lazy_modules__ = ["distgpt.inference.longest_copy"]
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from distgpt.data.corpus import Corpus
 from distgpt.data.stream import Stream, ids_as_str
@@ -36,7 +40,8 @@ class CopiedPassage:
 
 def lines_in(stream: Stream, vocabulary: Vocabulary, lines: Iterable[str]) -> set[str]:
     """Those of `lines` that are documents of the stream."""
-    wanted = {ids_as_str([vocabulary.bos, *vocabulary.encode(line)]): line for line in lines}
+    possible = (line for line in lines if not vocabulary.unknown_in(line))
+    wanted = {ids_as_str([vocabulary.bos, *vocabulary.encode(line)]): line for line in possible}
     return {wanted[document] for document in stream.documents(vocabulary) if document in wanted}
 
 
@@ -48,5 +53,11 @@ def new_lines(corpus: Corpus, lines: Sequence[str]) -> NewLines:
 
 
 def copied_passage(corpus: Corpus, passages: Sequence[str]) -> CopiedPassage:
-    ids = longest_common([corpus.vocabulary.encode(passage) for passage in passages], corpus.train.open())
-    return CopiedPassage(corpus.vocabulary.decode(ids))
+    vocabulary = corpus.vocabulary
+    runs = [
+        [vocabulary.ids[character] for character in run]
+        for passage in passages
+        for is_known, run in groupby(passage, vocabulary.ids.__contains__)
+        if is_known
+    ]
+    return CopiedPassage(vocabulary.decode(longest_common(runs, corpus.train.open())))

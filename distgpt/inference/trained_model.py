@@ -70,7 +70,7 @@ class TrainedModel:
 
     @cached_property
     def ngram(self) -> Ngram:
-        return Ngram(self.corpus.train, self.vocabulary)
+        return Ngram(self.corpus.characters.train, self.corpus.characters.vocabulary)
 
     def opening(self, prompt: str) -> tuple[str, list[int]]:
         return encode_prompt(self.checkpoint.description, prompt)
@@ -101,7 +101,8 @@ class TrainedModel:
 
     def _warn_if_untrained(self) -> None:
         description = self.checkpoint.description
-        progress, guessing = description.progress, math.log(len(self.vocabulary))
+        progress, lengths = description.progress, self.vocabulary.lengths
+        guessing = math.log(len(lengths)) * len(lengths) / sum(lengths)  # roughly, in nats a character
         has_learnt = progress.best_loss is not None and progress.best_loss < 0.75 * guessing
         is_early = progress.updates < (
             MIN_STEPS if progress.finished else max(MIN_STEPS, self.settings.warmup)
@@ -114,11 +115,12 @@ class TrainedModel:
             )
 
     def _new_lines(self, writer: SampleWriter) -> list[str]:
-        streams, count, drawn = (self.corpus.train, self.corpus.validation), writer.count, 0
+        corpus, count, drawn = self.corpus.characters, writer.count, 0
+        streams = corpus.train, corpus.validation
         found: dict[str, None] = {}
         for tries in NEW_TRIES if writer.rule.temperature else NEW_TRIES[:1]:
             lines = dict.fromkeys(writer.texts(range(drawn, tries * count)))
-            known = set().union(*(lines_in(stream, self.vocabulary, lines) for stream in streams))
+            known = set().union(*(lines_in(stream, corpus.vocabulary, lines) for stream in streams))
             found |= {line: None for line in lines if line.strip() and line not in known}
             drawn = tries * count
             if len(found) >= count:
@@ -131,9 +133,9 @@ class TrainedModel:
         if isinstance(samples, str) or not samples:
             raise InputError("novelty needs a list of samples.")
         if self.settings.lines:
-            return new_lines(self.corpus, samples)
+            return new_lines(self.corpus.characters, samples)
         prompt = self.opening(prompt)[0]
-        return copied_passage(self.corpus, [sample.removeprefix(prompt) for sample in samples])
+        return copied_passage(self.corpus.characters, [sample.removeprefix(prompt) for sample in samples])
 
     def predict(self, prompt: str = "", top: int = TOP) -> list[Prediction]:
         """The `top` likeliest tokens after the prompt, likeliest first. With 0, all of them."""
@@ -202,8 +204,9 @@ class TrainedModel:
                     )
             stream, unknown = self.corpus.validation, 0
         loss, chars = self._score(stream)
+        subwords = self.vocabulary if self.vocabulary.is_subword else None
         try:
-            baseline: tuple[float | None, float | None] = self.ngram.loss(stream), self.ngram.share
+            baseline: tuple[float | None, float | None] = self.ngram.loss(stream, subwords), self.ngram.share
         except InputError as error:
             self.log(f"There is no n-gram to compare with. {error}")
             baseline = None, None
