@@ -118,10 +118,12 @@ class Settings:
     )
     beta2: float = optimizer(float, "how slowly Adam forgets squared gradients", 0.99, high=0.99999)
     embedding_rate: float = optimizer(
-        float,
-        "the learning rate of the embeddings and of a head of sub-words, as a multiple of --lr",
-        5.0,
-        high=1000,
+        float, "the embeddings' learning rate, as a multiple of --lr", 5.0, high=1000
+    )
+    fast_head: bool = optimizer(
+        bool,
+        "give the head the embeddings' rate and no decay (default: for a few passes in sub-words)",
+        False,
     )
 
     workers: int = machine(

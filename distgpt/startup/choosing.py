@@ -25,7 +25,7 @@ UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
 REPORTED = (
     "tokens", *Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout",
-    "val_tokens",
+    "fast_head", "val_tokens",
 )  # fmt: skip
 
 
@@ -83,9 +83,8 @@ class Chooser:
 
         held_out = corpus.validation.length
         subset = given.get("val_tokens", self.validation_subset(draft))
-        values = optimizer_settings(budget, draft.width) | pace(
-            draft, budget, min(subset or held_out, held_out)
-        )
+        values = optimizer_settings(budget, draft.width, corpus.vocabulary.is_subword)
+        values |= pace(draft, budget, min(subset or held_out, held_out))
         values |= (
             {"tokens": tokens, "steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}
         )
@@ -94,7 +93,7 @@ class Chooser:
         settings = replace(draft, **{"lr_min": values["lr"] / 100} | values)
 
         chosen = {name: getattr(settings, name) for name in REPORTED if name not in given}
-        for name in ("first_context", "val_tokens"):
+        for name in ("first_context", "fast_head", "val_tokens"):
             if not chosen.get(name):
                 chosen.pop(name, None)
         if chosen.get("tokens") == "chars":  # Typing the shape implies it.

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 DROPOUTS = {0: 0.0, 8: 0.05, 16: 0.1, 80: 0.2}  # each from that many passes on
+FAST_HEAD_PASSES = 6
 
 
 class Budget(NamedTuple):
@@ -21,7 +22,7 @@ class Budget(NamedTuple):
         return self.tokens / self.text
 
 
-def optimizer_settings(budget: Budget, width: int) -> dict[str, Any]:
+def optimizer_settings(budget: Budget, width: int, is_subword: bool) -> dict[str, Any]:
     # A wider layer sums more changes into each output, and a larger batch has less noise.
     lr = min(5e-3, 0.25 / width * (budget.step_tokens / 1024) ** 0.25)
     # Weight decay has a timescale of 1 / (lr * decay) steps. More passes call for a shorter one.
@@ -33,6 +34,8 @@ def optimizer_settings(budget: Budget, width: int) -> dict[str, Any]:
         "warmup": int(two_digits(min(1000, budget.steps / 10))),
         "beta1": 0.8 if budget.step_tokens <= 2048 else 0.9,  # It was measured for small batches only.
         "weight_decay": two_digits(min(0.4, max(0.1, decay))),
+        # A head has far more to learn about sub-words. Over many passes, it needs its decay more than speed.
+        "fast_head": is_subword and budget.passes <= FAST_HEAD_PASSES,
         "dropout": max(rate for least, rate in DROPOUTS.items() if passes >= least),
     }
 

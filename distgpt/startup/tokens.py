@@ -12,10 +12,10 @@ from distgpt.startup.sizes import Size, power_of_two, usual_length
 # Who types one of these has counted on a token being a character.
 SHAPE = ("preset", "layers", "heads", "width", "context")
 SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of names and the like are shorter.
-SHORTEST_TEXT = 100_000  # characters
+SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has time for
 MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
 LEAST_SAVING = 0.1  # as in `Learnt`
-FEWEST, MOST = 512, 16_384
+MOST_TOKENS = 16_384
 
 REFERENCE = Size(4, 4, 96, 512, 4)  # The time is measured in the characters that this model would train on.
 
@@ -54,9 +54,9 @@ def subword_count(given: dict[str, Any], corpus: Corpus, workers: int, machine: 
         reach = chooser.tokens_for(chooser.drafted(REFERENCE, is_chosen=True))
     except NoRoomError:
         return "chars"
-    # A token must occur often enough to be learnt: both in the text, and in the part that the run reads.
-    size = 2 ** round(math.log2(min(1.4 * math.sqrt(reach), 1.6 * math.sqrt(text), MOST)))
-    if size < FEWEST or reach > MOST_PASSES * text:
+    if not SHORTEST_TEXT <= reach <= MOST_PASSES * text:
         return "chars"
+    # A larger run affords a larger head, but each token must occur often enough in the text to be learnt.
+    size = 2 ** round(math.log2(min(4096 * (reach / 4e6) ** 0.25, 2 * math.sqrt(text), MOST_TOKENS)))
     # A large alphabet, such as Chinese, needs the room, and its head is as large with characters.
     return max(int(size), power_of_two(len(corpus.vocabulary)))

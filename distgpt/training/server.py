@@ -35,10 +35,8 @@ class ParameterServer:
         self.clipped = True  # whether the last step was. It changes the speed, and never the result.
         parameters = parameter_count(context.shape)
         self.embeddings = embedding_count(context.shape)
-        if context.job.corpus.vocabulary.is_subword:
-            # The head comes next in the buffer. Its columns, too, learn only from the steps that have their
-            # token, so it trains as an embedding does.
-            self.embeddings += len(context.weights[0].head.data)
+        if self.settings.fast_head:  # The head follows the embeddings in the buffer.
+            self.embeddings += context.shape.width * context.shape.vocabulary
         self.updates_in_server = parameters < MIN_SHARED_OUT and self.settings.engine == "compiled"
         own = ranks.place.owned(parameters)
         self.own, self.whole = self._ranges(own.start, own.stop), self._ranges(0, parameters)
