@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 DROPOUTS = {0: 0.0, 8: 0.05, 16: 0.1, 80: 0.2}  # each from that many passes on
+SUBWORD_DROPOUTS = {0: 0.0, 6: 0.05, 12: 0.1, 25: 0.2}  # Sub-words are memorised sooner.
 FAST_HEAD_PASSES = 6
 
 
@@ -29,6 +30,7 @@ def optimizer_settings(budget: Budget, width: int, is_subword: bool) -> dict[str
     decay = math.sqrt(budget.passes) / (lr * budget.steps)
     # A model with fewer parameters than the text has tokens is slower to memorise it.
     passes = budget.passes * math.sqrt(min(1, budget.parameters / budget.text))
+    dropouts = SUBWORD_DROPOUTS if is_subword else DROPOUTS
     return {
         "lr": two_digits(lr),
         "warmup": int(two_digits(min(1000, budget.steps / 10))),
@@ -36,7 +38,7 @@ def optimizer_settings(budget: Budget, width: int, is_subword: bool) -> dict[str
         "weight_decay": two_digits(min(0.4, max(0.1, decay))),
         # A head has far more to learn about sub-words. Over many passes, it needs its decay more than speed.
         "fast_head": is_subword and budget.passes <= FAST_HEAD_PASSES,
-        "dropout": max(rate for least, rate in DROPOUTS.items() if passes >= least),
+        "dropout": max(rate for least, rate in dropouts.items() if passes >= least),
     }
 
 
