@@ -13,17 +13,28 @@ import random
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import ENVIRONMENT, HERE, LAUNCH, SHAPES, alternate, machine, new_folder, table, text_for
+from harness import (
+    ENVIRONMENT,
+    HERE,
+    LAUNCH,
+    SHAPES,
+    alternate,
+    machine,
+    new_folder,
+    seconds_of,
+    table,
+    text_for,
+)
 
 import distgpt
 
 ROUNDS = 3
+PYTORCH_HEADINGS = "Lines", "distgpt, s", "PyTorch's best setting", "PyTorch, s", "Ratio", "Differs by"
 RUNS = {  # the text, and the options
     "names": ("names.txt", {"lines": True, "preset": "tiny", "steps": 500}),
     "sentences": ("sentences.txt", {"lines": True, "preset": "small", "context": 128, "steps": 200}),
@@ -40,12 +51,6 @@ def prepare(folder: Path) -> None:
         shutil.copy(text_for(SHAPES["small"].but(lines=True), 220_000), folder / "sentences.txt")
     for name, (text, options) in RUNS.items():
         distgpt.train(folder / text, run=folder / name, resume=True, **options)
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def command(*words: object, typed: str = "", launch: list[str] = LAUNCH, **variables: str) -> None:
@@ -152,12 +157,14 @@ def evaluate(folder: Path) -> None:
 
 
 def pytorch(folder: Path) -> None:
-    row = table("Lines", "distgpt, s", "PyTorch's best setting", "PyTorch, s", "Ratio", "Differs by")
+    row = table(*PYTORCH_HEADINGS)
     for name in ("names", "sentences"):
-        against_pytorch(folder / name, folder / RUNS[name][0], row)
+        against_pytorch(folder / name, folder / RUNS[name][0], name, ["fp32", "bf16"], row)
 
 
-def against_pytorch(run: Path, file: Path, row: Callable[..., None]) -> None:
+def against_pytorch(
+    run: Path, file: Path, name: str, precisions: list[str], row: Callable[..., None]
+) -> None:
     """For each precision, the mode and the tokens in a batch are chosen on a fifth of the lines."""
     model, texts = distgpt.load(run), file.read_text(encoding="utf-8").splitlines()
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -170,7 +177,7 @@ def against_pytorch(run: Path, file: Path, row: Callable[..., None]) -> None:
             return json.loads(peer.stdout.readline())
 
         best = []
-        for precision in ("fp32", "bf16"):
+        for precision in precisions:
             ask(f"{precision} compiled 1024", len(texts) // 5)  # This compiles it.
             settings = [
                 f"{precision} {mode} {n}" for mode in ("eager", "compiled") for n in (1024, 4096, 16384)
@@ -183,7 +190,7 @@ def against_pytorch(run: Path, file: Path, row: Callable[..., None]) -> None:
         seconds, *theirs = alternate([partial(seconds_of, partial(model.score, texts)), *peers], ROUNDS)
     for setting, other, difference in zip(best, theirs, differences, strict=True):
         cells = f"{seconds:.2f}", setting, f"{other:.2f}", f"{other / seconds:.2f}", f"{difference:.1g}"
-        row(f"{len(texts):,} {run.name}", *cells)
+        row(f"{len(texts):,} {name}", *cells)
 
 
 def main() -> None:

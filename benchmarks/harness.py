@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,14 @@ class Workload:
     def but(self, **changes: Any) -> Workload:
         return dataclasses.replace(self, **changes)
 
+    def shape_options(self) -> list[object]:
+        names = ("layers", "heads", "width", "context", "batch", "arch", "dropout")
+        return [word for name in names for word in (f"--{name}", getattr(self, name))]
+
     def options(self, characters: int = 300_000) -> list[object]:
         """For distgpt. Validation is no part of a step, so it gets a short text."""
-        names = ("layers", "heads", "width", "context", "batch", "arch", "dropout")
-        shape = [word for name in names for word in (f"--{name}", getattr(self, name))]
         texts = ["--data", text_for(self, characters), "--val-data", text_for(self, 300, every_letter=False)]
-        return [*shape, *texts, *["--lines"] * self.lines]
+        return [*self.shape_options(), *texts, *["--lines"] * self.lines]
 
     def flops(self) -> float:
         """For each trained token: forward and backward, and of attention only the unmasked half."""
@@ -171,6 +174,9 @@ class Peer:
             process.communicate()
 
 
+PEER_SETTINGS = [["fp32", "bf16"], ["threads", "one-thread"], ["eager", "compiled"]]  # for inference
+
+
 def best_peer(job: str, load: Workload, choices: Sequence[Sequence[str]], seconds: float = 1.0) -> Peer:
     """Settles one choice after another, by racing each alternative against the best so far."""
     words = [choice[0] for choice in choices]
@@ -189,6 +195,12 @@ def best_peer(job: str, load: Workload, choices: Sequence[Sequence[str]], second
             words = best.setting.split()
             loser.close()
     return best
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def alternate(sides: Sequence[Callable[[], float]], rounds: int) -> list[float]:

@@ -1,6 +1,6 @@
 """Everything besides training that users wait for.
 
-python benchmarks/waits.py [start] [text] [sample] [evaluate] [python]
+python benchmarks/waits.py [start] [text] [sample] [python]
 """
 
 import functools
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from harness import (
+    PEER_SETTINGS,
     SHAPES,
     Workload,
     alternate,
@@ -20,6 +21,7 @@ from harness import (
     machine,
     new_folder,
     output_of,
+    seconds_of,
     start_distgpt,
     table,
     text_for,
@@ -30,13 +32,6 @@ from distgpt.engine.compiled import code_folder
 from distgpt.system.files import CACHE_VARIABLE
 
 SMALL = SHAPES["small"]
-SETTINGS = [["fp32", "bf16"], ["threads", "one-thread"], ["eager", "compiled"]]
-
-
-def seconds_of(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
 
 
 def to_first_step(*words: object, **variables: str) -> tuple[float, float]:
@@ -89,7 +84,7 @@ def sample() -> None:
     """In characters a second. Python is a loaded model, as the peer is; the command also starts and loads."""
     model = distgpt.load(small_run())
     row = table("Samples", "Python", "Command", "PyTorch, no cache", "Ratio", "PyTorch, cache", "Ratio")
-    for count, length in ((1, 63), (1, 500), (1000, 63)):
+    for count, length in ((1, 63), (1, 500)):
         options = {"count": count, "length": length, "seed": 1}
         words = [word for name, value in options.items() for word in (f"--{name}", value)]
 
@@ -102,11 +97,8 @@ def sample() -> None:
                 json.loads(output_of(start_distgpt("sample", small_run(), *words, "--json")))["samples"]
             )
 
-        # The peer writes a large count in batches: small ones without a cache, large ones with.
-        peers = [
-            best_peer(job, SMALL.but(batch=min(count, batch), length=length), SETTINGS, 0.3)
-            for job, batch in (("sample", 32), ("sample-cached", 250))
-        ]
+        load = SMALL.but(batch=count, length=length)
+        peers = [best_peer(job, load, PEER_SETTINGS, 0.3) for job in ("sample", "sample-cached")]
         sides = [lambda options=options: speed(lambda: model.sample(**options)), lambda: speed(command)]
         ours, whole, plain, cached = alternate(
             [*sides, *(lambda peer=peer: peer.speed(0.5) for peer in peers)], 3
@@ -115,24 +107,6 @@ def sample() -> None:
         row(f"{count} of {length}", f"{ours:,.0f}", f"{whole:,.0f}", *cells)
         for peer in peers:
             peer.close()
-
-
-def evaluate() -> None:
-    """The model's part, and the whole command, which also starts, and fits and scores an n-gram."""
-    model, path = distgpt.load(small_run()), text_for(SMALL, 300_000)
-    peer = best_peer("score", SMALL.but(batch=32), SETTINGS)
-    stream = model.corpus.train
-    sides = [
-        lambda: stream.length / seconds_of(lambda: model._score(stream)),
-        lambda: (
-            stream.length / seconds_of(lambda: output_of(start_distgpt("eval", small_run(), "--data", path)))
-        ),
-        lambda: peer.speed(1.5),
-    ]
-    ours, whole, theirs = alternate(sides, 3)
-    row = table("`eval`, characters/s", "Command", "Best PyTorch", "Characters/s", "Ratio")
-    row(f"{ours:,.0f}", f"{whole:,.0f}", peer.setting, f"{theirs:,.0f}", f"{ours / theirs:.2f}")
-    peer.close()
 
 
 def python() -> None:
@@ -147,6 +121,6 @@ def python() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for part in (start, text, sample, evaluate, python):
+    for part in (start, text, sample, python):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

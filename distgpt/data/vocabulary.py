@@ -56,7 +56,7 @@ class Vocabulary:
         return {"bpe": list(self.tokens)} if self.is_subword else list(self.tokens)
 
     @classmethod
-    def from_stored(cls, data: object) -> Vocabulary:
+    def from_stored(cls, data: Any) -> Vocabulary:
         match data:
             case [*tokens]:
                 return cls(tuple(tokens))

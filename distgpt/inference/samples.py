@@ -2,9 +2,9 @@
 
 import secrets
 import threading
-from array import array
 from collections.abc import Generator, Iterator
 from itertools import batched
+from typing import Any
 
 from distgpt.data.normalize import normalize
 from distgpt.data.split import LONGEST_SHORT
@@ -111,5 +111,5 @@ class SampleWriter:
         """Drawn by the same rule as a token."""
         if len(self.starts) == 1:
             return self.starts[0]
-        logits = memoryview(array("d", self.start_log_probs))
+        logits: Any = list(self.start_log_probs)  # A copy, as drawing destroys it.
         return self.starts[sample_token(logits, len(logits), self.rule, uniform(fold_in(key, START_DRAW)))]
