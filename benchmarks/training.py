@@ -49,11 +49,10 @@ def peak(precision: str) -> float:
     draw(matrix(a.data, 1, 512 * 512), 1, 0)
     b.data[:] = a.data
     arithmetic, times = Arithmetic(BITS[precision], allocate(SCRATCH_FLOATS)), []
-    with engine.one_thread():
-        for _ in range(300):
-            began = time.perf_counter()
-            engine[matmul](out, a, b, False, arithmetic)
-            times.append(time.perf_counter() - began)
+    for _ in range(300):
+        began = time.perf_counter()
+        engine[matmul](out, a, b, False, arithmetic)
+        times.append(time.perf_counter() - began)
     return usable_cores() * 2 * 512**3 / min(times)
 
 

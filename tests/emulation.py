@@ -1,7 +1,7 @@
 """Builds the engine for a CPU that is not here, with its special instructions written out in plain ones.
 
-The packing, the tiles and the loop nest are the real ones, so any machine with AVX-512 tests them all.
-Each instruction follows its definition in Intel's manual.
+The packing, the tiles and the loop nest are the real ones, so any machine tests them all.
+Each instruction follows its definition in Intel's or Arm's manual.
 
     python tests/emulation.py emulated|real matmul|all TARGET... > OBJECT
 """
@@ -13,7 +13,7 @@ import sys
 
 def built(target, emulated=True, kernels="matmul"):
     command = [sys.executable, __file__, "emulated" if emulated else "real", kernels, *target]
-    done = subprocess.run(command, env=os.environ | {"NUMBA_OPT": "0"}, capture_output=True)
+    done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout
 
@@ -21,34 +21,25 @@ def built(target, emulated=True, kernels="matmul"):
 def emulate():
     from llvmlite import ir
 
-    from distgpt.engine.matmul.vectors import BFLOATS, FLOATS, I8, I16, I64, INT32S, Code, Number
-
-    def every(value):
-        return INT32S([value] * 16)
-
-    def to_bfloats(code, high, low):
-        def rounded(floats):  # to nearest, ties to even
-            bits = code.bitcast(floats, INT32S)
-            odd = code.and_(code.lshr(bits, every(16)), every(1))
-            bits = code.select(code.fcmp_unordered("uno", floats, floats), every(0x7FC00000), bits)
-            top = code.lshr(code.add(code.add(bits, every(0x7FFF)), odd), every(16))
-            return code.trunc(top, ir.VectorType(I16, 16))
-
-        return code.bitcast(code.shuffle(rounded(low), rounded(high), range(32)), BFLOATS)
+    from distgpt.engine.matmul.vectors import I8, I16, I32, I64, Code, Number
 
     def pair_products(code, sums, a, b):
-        sums, a, b = code.bitcast(sums, FLOATS), code.bitcast(a, INT32S), code.bitcast(b, INT32S)
-        for half in (lambda x: code.and_(x, every(-0x10000)), lambda x: code.shl(x, every(16))):
-            factors = (code.bitcast(half(x), FLOATS) for x in (a, b))
-            sums = code.instruction("llvm.fma.v16f32", FLOATS, *factors, sums)
+        sums, (a, b) = code.bitcast(sums, code.floats), code.cast(code.int32s, a, b)
+        for half in (lambda x: code.and_(x, code.every(-0x10000)), lambda x: code.shl(x, code.every(16))):
+            sums = code.multiply_add(sums, half(a), half(b))
         return sums
 
-    def byte_products(code, sums, unsigned, signed):
-        sums, unsigned, signed = (code.bitcast(x, INT32S) for x in (sums, unsigned, signed))
-        for shift in (0, 8, 16, 24):
-            a = code.lshr(code.shl(unsigned, every(shift)), every(24))
-            sums = code.add(sums, code.mul(a, code.ashr(code.shl(signed, every(shift)), every(24))))
-        return sums
+    def byte_products(left_is_signed):
+        def products(code, sums, left, right):
+            kind = ir.VectorType(I32, sums.type.count)
+            sums, left, right = code.cast(kind, sums, left, right)
+            for shift in (0, 8, 16, 24):
+                up, down = kind([shift] * kind.count), kind([24] * kind.count)
+                a = (code.ashr if left_is_signed else code.lshr)(code.shl(left, up), down)
+                sums = code.add(sums, code.mul(a, code.ashr(code.shl(right, up), down)))
+            return sums
+
+        return products
 
     def state(code):
         """64 bytes of settings, then eight tiles. Until the settings are loaded, tiles have no rows."""
@@ -83,7 +74,7 @@ def emulate():
 
     def zero_tile(code, tile):
         with rows_of(code, tile) as i:
-            code.write(tile_row(code, tile, i), FLOATS(None))
+            code.write(tile_row(code, tile, i), code.floats(None))
 
     def tile_product(products):
         def multiply(code, out, left, right):
@@ -94,15 +85,16 @@ def emulate():
         return multiply
 
     plain = {
-        "llvm.x86.avx512bf16.cvtne2ps2bf16.512": to_bfloats,
         "llvm.x86.avx512bf16.dpbf16ps.512": pair_products,
-        "llvm.x86.avx512.vpdpbusd.512": byte_products,
+        "llvm.x86.avx512.vpdpbusd.512": byte_products(left_is_signed=False),
+        "llvm.x86.avx512.vpdpbusd.256": byte_products(left_is_signed=False),
+        "llvm.aarch64.neon.sdot.v4i32.v16i8": byte_products(left_is_signed=True),
         "llvm.x86.ldtilecfg": load_settings,
         "llvm.x86.tileloadd64": load_tile,
         "llvm.x86.tilestored64": store_tile,
         "llvm.x86.tilezero": zero_tile,
         "llvm.x86.tdpbf16ps": tile_product(pair_products),
-        "llvm.x86.tdpbusd": tile_product(byte_products),
+        "llvm.x86.tdpbssd": tile_product(byte_products(left_is_signed=True)),
     }
     real = Code.instruction
 
@@ -116,10 +108,11 @@ if __name__ == "__main__":
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     from distgpt.engine.build import build
     from distgpt.engine.kernels import KERNELS
+    from distgpt.engine.prepacking import prepack
     from distgpt.engine.target import Target
     from distgpt.model.primitives import matmul
 
     how, kernels, *target = sys.argv[1:]
     if how == "emulated":
         emulate()
-    sys.stdout.buffer.write(build(Target(*target), KERNELS if kernels == "all" else [matmul]))
+    sys.stdout.buffer.write(build(Target(*target), KERNELS if kernels == "all" else [matmul, prepack]))

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import threadpoolctl
 from support import ROOT, distgpt, metrics_of
 from trained_runs import QUICK, SMALL
 
@@ -90,22 +89,19 @@ def test_importing_and_help_load_nothing_heavy():
 
 
 def test_the_callback_gets_each_logged_step_and_the_caller_keeps_its_state(sentences, tmp_path, capfd):
-    import scipy.linalg  # noqa: F401 (loads a BLAS)
-
     def state():
-        return [signal.getsignal(n) for n in signal.valid_signals()], threadpoolctl.threadpool_info()
+        return [signal.getsignal(n) for n in signal.valid_signals()]
 
     records, handler = [], signal.signal(signal.SIGTERM, print)
     try:
-        with threadpoolctl.threadpool_limits(2):
-            before, environment = state(), dict(os.environ)
-            options = QUICK | {"steps": 6, "log_every": 2}
-            run = api.train(str(sentences), run=str(tmp_path), callback=records.append, **options)
-            model = api.load(str(tmp_path))
-            model.evaluate(), model.sample(length=3, seed=1), model.attention("O")
-            unfinished = model.stream(seed=1, temperature=0)
-            next(unfinished)
-            assert state() == before and dict(os.environ) == environment
+        before, environment = state(), dict(os.environ)
+        options = QUICK | {"steps": 6, "log_every": 2}
+        run = api.train(str(sentences), run=str(tmp_path), callback=records.append, **options)
+        model = api.load(str(tmp_path))
+        model.evaluate(), model.sample(length=3, seed=1), model.attention("O")
+        unfinished = model.stream(seed=1, temperature=0)
+        next(unfinished)
+        assert state() == before and dict(os.environ) == environment
     finally:
         signal.signal(signal.SIGTERM, handler)
     assert records == metrics_of(run) and [record["step"] for record in records] == [1, 2, 4, 6]

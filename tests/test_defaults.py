@@ -153,7 +153,7 @@ def test_a_fall_back_in_precision_lasts_only_on_that_cpu(sentences, tmp_path, mo
         monkeypatch.setattr(
             CompiledEngine,
             "resolve_precision",
-            lambda _, asked, width: asked if asked in precisions else "fp32",
+            lambda _, asked, *more: asked if asked in precisions else "fp32",
         )
         return api.train(sentences, run=tmp_path, resume=True, **QUICK, **options)
 

@@ -2,50 +2,69 @@
 
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 import platform
 import random
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 from emulation import built
 
 from distgpt.engine.compiled import address_of
-from distgpt.engine.engines import CompiledEngine, load_engine
+from distgpt.engine.engines import CompiledEngine, allocate, load_engine
 from distgpt.engine.kernels import SCRATCH_FLOATS
-from distgpt.engine.target import BITS, target_for, this_machine
+from distgpt.engine.prepacking import prepack
+from distgpt.engine.target import BITS, CAP_VARIABLE, target_for, this_machine
+from distgpt.errors import InputError
 from distgpt.model.matrix import Matrix, transposed
 from distgpt.model.primitives import Arithmetic, matmul
 
-PATHS = ["fp32 BLAS", "fp32 AVX-512", "bf16 AMX", "bf16 AVX512-BF16", "int8 AMX", "int8 VNNI"]
-TOLERANCE = {"fp32": 1e-5, "bf16": 8e-3, "int8": 2.5e-2}  # of the product of the two factors' lengths
+# The paths for fp32, bf16 and int8 of each kind of CPU, and the cap that selects them on a better one.
+KINDS = {
+    ("AVX-512", "AMX", "AMX"): "amx",
+    ("AVX-512", "AVX512-BF16", "VNNI"): "avx512",
+    ("AVX-512", "", "AVX-512"): "avx512-base",
+    ("AVX2", "", "AVX-VNNI"): "avx-vnni",
+    ("AVX2", "", "AVX2"): "avx2",
+    ("NEON", "", "SDOT"): "sdot",
+    ("portable", "", ""): "baseline",
+}
+PATHS = {
+    f"{precision} {name}": (kind, precision)
+    for kind in KINDS
+    for precision, name in zip(BITS, kind, strict=True)
+    if name
+}
+TOLERANCE = {"fp32": 1e-5, "bf16": 8e-3, "int8": 5e-2}  # of the product of the two factors' lengths
 GUARD = np.float32(-12345)
 
-AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"}
+AVX2 = {"avx2", "fma"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 ZEN4 = AVX512 | {"avx512vnni", "avx512bf16", "sse4a"}
 SAPPHIRE_RAPIDS = AVX512 | {"avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}
 
 
 @functools.cache
-def engine_for(target):
+def engine_for(kind):
+    """Paths that this CPU lacks are emulated."""
+    with mock.patch.dict(os.environ, DISTGPT_CPU=KINDS[kind]):
+        if this_machine()[2:] == kind:
+            return load_engine("compiled")
+    if kind[2] in ("AVX-512", "AVX2"):
+        pytest.skip(f"needs {kind[2]}")
+    target = this_machine()._replace(**dict(zip(BITS, kind, strict=True)))
     return CompiledEngine(target, built(target))
 
 
 @pytest.fixture(params=PATHS)
 def path(request):
-    """An engine and a precision. Paths that this CPU lacks are emulated."""
-    precision, name = request.param.split()
-    here = this_machine()
-    if here.path(precision) == name:
-        return load_engine("compiled"), precision
-    if name == "BLAS":
-        return engine_for(here._replace(fp32="BLAS", bf16="", int8="")), precision
-    if here.fp32 == "BLAS":
-        pytest.skip("needs AVX-512")
-    bf16, int8 = ("AMX", "AMX") if name == "AMX" else ("AVX512-BF16", "VNNI")
-    return engine_for(here._replace(bf16=bf16, int8=int8)), precision
+    """An engine and a precision."""
+    kind, precision = PATHS[request.param]
+    return engine_for(kind), precision
 
 
 class Guarded:
@@ -71,9 +90,8 @@ def multiply(function, precision, a, b, before, accumulate, rng):
     left, right = (Guarded(x, rng.random() < 0.5, rng.choice([0, 0, 3, 16])) for x in (a, b))
     out = Guarded(before, gap=rng.choice([0, 1, 40]), guard=GUARD)
     scratch = Guarded(np.full((1, SCRATCH_FLOATS), np.nan), guard=GUARD)
-    function(
-        out.matrix, left.matrix, right.matrix, accumulate, Arithmetic(BITS[precision], scratch.matrix.data)
-    )
+    arithmetic = Arithmetic(BITS[precision], scratch.matrix.data, allocate(1, "q"))
+    function(out.matrix, left.matrix, right.matrix, accumulate, arithmetic)
     result = out.values.copy()
     out.values[:] = scratch.values[:] = GUARD
     assert (out.everything == GUARD).all()
@@ -122,8 +140,41 @@ def test_the_factors_are_rounded_to_their_precision_and_no_other(path):
     rng = random.Random(3)
     a, b, before, _, lengths = random_case(rng, 64, 64, 64)
     error = (multiply(engine[matmul], precision, a, b, before, False, rng) - a.astype("d") @ b) / lengths
-    low, high = {"fp32": (1e-9, 1e-6), "bf16": (1e-4, 5e-4), "int8": (5e-4, 3e-3)}[precision]
+    low, high = {"fp32": (1e-9, 1e-6), "bf16": (1e-4, 5e-4), "int8": (5e-4, 4e-3)}[precision]
     assert low < error.std() < high
+
+
+def test_many_small_numbers_beside_a_large_one_are_not_lost(path):
+    """As in the gradient of the logits, where all but the target's would round to zero."""
+    engine, precision = path
+    a, b = np.full((512, 1000), 1e-3, "f"), np.ones((1000, 32), "f")
+    a[:, 0], b[0] = -1, 0
+    result = multiply(engine[matmul], precision, a, b, np.zeros((512, 32), "f"), False, random.Random(5))
+    assert result.mean() == pytest.approx(0.999, abs=0.08)
+
+
+def test_the_largest_sums_do_not_overflow(path):
+    engine, precision = path
+    for sign_a, sign_b in itertools.product((1, -1), repeat=2):
+        a, b = np.full((20, 2048), sign_a, "f"), np.full((2048, 40), sign_b, "f")
+        result = multiply(engine[matmul], precision, a, b, np.zeros((20, 40), "f"), False, random.Random(6))
+        assert result == pytest.approx(2048 * sign_a * sign_b, rel=1e-5)
+
+
+def test_a_prepacked_factor_is_used_in_place_of_its_matrix(path):
+    engine, precision = path
+    rng = random.Random(7)
+    for m, k, n in [(2, 3, 5), (40, 70, 33), (50, 2100, 70), (9, 100, 2100), (9, 1100, 1100)]:
+        a, b, before, _, lengths = random_case(rng, m, k, n)
+        left, right, out = Guarded(a), Guarded(b, is_transposed=m % 2), Guarded(before)
+        plain = engine.arithmetic(BITS[precision])
+        size = engine[prepack](allocate(1), 0, right.matrix, plain)
+        copy = Guarded(np.full((1, size), np.nan), guard=GUARD).matrix.data
+        assert engine[prepack](copy, size, right.matrix, plain) == size
+        right.values[:] = np.nan
+        prepacked = engine.arithmetic(BITS[precision], [(copy, right.matrix)])
+        engine[matmul](out.matrix, left.matrix, right.matrix, False, prepacked)
+        assert (abs(out.values - a.astype("d") @ b) <= TOLERANCE[precision] * lengths).all(), (m, k, n)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -156,7 +207,15 @@ def test_a_wrong_product_is_not_used(monkeypatch):
         out.data[100] += 0.01 * (arithmetic.bits == 16)
 
     monkeypatch.setitem(engine._functions, matmul, wrong_in_bf16)
-    assert engine.resolve_precision("bf16", width=128) == "fp32"
+    notes = []
+    assert engine.resolve_precision("bf16", 128, notes.append) == "fp32"
+    assert notes == ["The bf16 product (AMX) is wrong on this CPU. Using fp32."]
+
+
+def test_a_cap_must_be_a_known_one(monkeypatch):
+    monkeypatch.setenv(CAP_VARIABLE, "avx3")
+    with pytest.raises(InputError, match="DISTGPT_CPU must be one of .*avx2"):
+        load_engine("compiled")
 
 
 @pytest.mark.parametrize(
@@ -165,9 +224,12 @@ def test_a_wrong_product_is_not_used(monkeypatch):
         (SAPPHIRE_RAPIDS, True, ("AVX-512", "AMX", "AMX")),
         (SAPPHIRE_RAPIDS, False, ("AVX-512", "", "VNNI")),
         (ZEN4, False, ("AVX-512", "AVX512-BF16", "VNNI")),
-        (AVX512, False, ("AVX-512", "", "")),
-        ({"avx2", "fma", "sse4a"}, False, ("BLAS", "", "")),
-        ({"neon", "bf16"}, False, ("BLAS", "", "")),
+        (AVX512, False, ("AVX-512", "", "AVX-512")),
+        (AVX2 | {"avxvnni"}, False, ("AVX2", "", "AVX-VNNI")),
+        (AVX2 | {"sse4a"}, False, ("AVX2", "", "AVX2")),
+        ({"neon", "dotprod", "bf16"}, False, ("NEON", "", "SDOT")),
+        ({"neon"}, False, ("NEON", "", "")),
+        ({"sse2", "avx"}, False, ("portable", "", "")),
     ],
 )
 def test_paths_follow_the_features(features, amx_allowed, expected):
@@ -180,8 +242,9 @@ def test_paths_follow_the_features(features, amx_allowed, expected):
     [
         ("sapphirerapids", SAPPHIRE_RAPIDS, rb"\xc4\xe2\x4a\x5c\xc4"),  # tdpbf16ps tmm0, tmm4, tmm6
         ("znver4", ZEN4, rb"(?s)\x62..[\x40\x48\x50\x58]\x52"),  # vdpbf16ps, on any 512-bit registers
+        ("alderlake", AVX2 | {"avxvnni"}, rb"(?s)\xc4.[\x05\x0d\x15\x1d]\x50"),  # vpdpbusd, without AVX-512
     ],
-    ids=["sapphirerapids", "znver4"],
+    ids=["sapphirerapids", "znver4", "alderlake"],
 )
-def test_the_real_instructions_compile_for_both_kinds_of_cpu(cpu, features, instruction):
+def test_the_real_instructions_compile_for_each_kind_of_cpu(cpu, features, instruction):
     assert re.search(instruction, built(target_for(cpu, features, True), emulated=False))

@@ -8,14 +8,16 @@ This changes Numba's and LLVM's global settings, so it runs as a process of its 
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, get_args, get_origin
+from typing import Any, ClassVar, get_args, get_origin
 
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import codegen
 from numba.extending import overload, register_jitable
 
+from distgpt.engine import prepacking
 from distgpt.engine.compiled import DIAGNOSED, target_machine
 from distgpt.engine.diagnosis import diagnose, require_no_interpreter
 from distgpt.engine.dialect import OPTIONS
@@ -29,18 +31,30 @@ from distgpt.engine.kernels import (
     item_format,
     parameter_types,
 )
-from distgpt.engine.matmul import amx, blas, blocking, microkernel, packing, vectors
+from distgpt.engine.matmul import blocking, instructions, packing
 from distgpt.engine.matmul.vectors import I8, I32, I64, VOID, Code
 from distgpt.engine.target import Target
 from distgpt.model import primitives
 from distgpt.system import linux
 
-WRITERS = packing.pack_square, microkernel.multiply_tile, amx.configure_tiles, blas.blas_product
+REPLACED: dict[Kernel, Kernel] = {primitives.matmul: blocking.matmul, prepacking.prepack: blocking.prepack}
 SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 ITEMS = {"f": types.float32, "q": types.int64, "H": types.uint16}
 
 # Rows are short, so what is left of one after its whole vectors goes four at a time, and not singly.
 SHORT_ROWS = "-epilogue-vectorization-force-VF=4"
+
+
+class Translation(codegen.JITCodeLibrary):
+    """Keeps Numba's LLVM code for each function. Numba would also link and compile it, which takes as long."""
+
+    all_modules: ClassVar[list[str]] = []
+
+    def add_ir_module(self, ir_module: Any) -> None:
+        self.all_modules.append(str(ir_module))
+
+    def finalize(self) -> None:
+        self._finalized = True
 
 
 def numba_type(kind: Any) -> Any:
@@ -54,23 +68,20 @@ def numba_type(kind: Any) -> Any:
 
 def register_functions(target: Target, kernels: Sequence[Kernel]) -> None:
     """Let compiled code call all that the kernels use, with the fast `matmul` in place of the plain one."""
-    assert blocking.SCRATCH_NEEDED <= SCRATCH_FLOATS
-    blocking.USES_BLAS = target.fp32 == "BLAS"
-    for function in dependencies([*kernels, blocking.matmul])[0]:
+    assert packing.SCRATCH_BYTES <= 4 * SCRATCH_FLOATS
+    packing.LAYOUT = instructions.layout_of(target)
+    for function in dependencies([*kernels, *REPLACED.values()])[0]:
         if function.__module__ != primitives.__name__:  # `dialect.py` replaces those.
             register_jitable(**OPTIONS)(function)
     overload(primitives.matmul, jit_options=OPTIONS, strict=False)(lambda *_: blocking.matmul)
-    for writer in WRITERS:
-        llvm.add_symbol(writer.__name__, 1)  # Numba links what it compiles, though nothing here runs it.
 
 
-def translate(kernel: Callable[..., Any], entries: Any, is_x86: bool) -> str:
-    """A kernel's LLVM code. Adds to `entries` a way in from outside, under the kernel's name."""
+def translate(kernel: Callable[..., Any], entries: Any, is_x86: bool) -> None:
+    """Have Numba translate a kernel. Adds to `entries` a way in from outside, under the kernel's name."""
     signature = tuple(numba_type(kind) for kind in parameter_types(kernel))
-    body = blocking.matmul if kernel is primitives.matmul else kernel
-    compiled = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(body)
+    body = REPLACED.get(kernel, kernel)
+    compiled = numba.njit(signature, **OPTIONS)(body)
     write_entry(entries, kernel, compiled.overloads[signature].fndesc.mangled_name, is_x86)
-    return str(compiled.inspect_llvm(signature))
 
 
 def write_entry(module: Any, kernel: Callable[..., Any], compiled_name: str, is_x86: bool) -> None:
@@ -100,16 +111,18 @@ def write_entry(module: Any, kernel: Callable[..., Any], compiled_name: str, is_
 
 
 def build(target: Target, kernels: Sequence[Callable[..., Any]] = KERNELS) -> bytes:
+    codegen.JITCPUCodegen._library_class = Translation
+    codegen.JITCPUCodegen.set_env = lambda *_: None  # It would write into the code that is not there.
     register_functions(target, kernels)
     machine = target_machine(target)
     own = ir.Module()
     own.triple, own.data_layout = machine.triple, str(machine.target_data)
-    for writer in WRITERS:
-        vectors.define(own, writer, target)
-    translated = [translate(kernel, own, machine.triple.startswith("x86")) for kernel in kernels]
+    instructions.define_functions(own, target)
+    for kernel in kernels:
+        translate(kernel, own, machine.triple.startswith("x86"))
 
     module = llvm.parse_assembly(str(own))
-    for text in translated:
+    for text in Translation.all_modules:
         module.link_in(llvm.parse_assembly(text))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and not value.name.startswith(("distgpt_", "llvm.")):

@@ -3,7 +3,7 @@
 Workers load the finished object file with llvmlite alone, so they never pay for importing Numba.
 """
 
-__lazy_modules__ = ["platformdirs", "scipy.linalg"]
+__lazy_modules__ = ["platformdirs"]
 
 import ctypes
 import operator
@@ -20,7 +20,6 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
-from scipy.linalg import cython_blas
 
 from distgpt.engine.kernels import (
     KERNELS,
@@ -62,7 +61,10 @@ def target_machine(target: Target) -> Any:
 
 def code_name(target: Target) -> str:
     """Changes with the CPU, the compiler, and any edit to the kernels or to what they use."""
-    compiler = [PACKAGE / "engine" / f"{name}.py" for name in ("build", "compiled", "dialect", "kernels")]
+    compiler = [
+        PACKAGE / "engine" / f"{name}.py"
+        for name in ("build", "compiled", "dialect", "kernels", "prepacking")
+    ]
     fast_matmul = sorted(PACKAGE.glob("engine/matmul/*.py"))
     functions, constants = dependencies(KERNELS)
     sources = sorted({Path(function.__code__.co_filename) for function in functions})
@@ -101,7 +103,6 @@ def machine_code(target: Target, log: Callable[[str], None]) -> bytes:
 
 def _compile(target: Target) -> bytes:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment["NUMBA_OPT"] = "0"  # `build` optimises once, at the end.
     environment["PYTHONPATH"] = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
     command = [sys.executable, "-P", "-m", "distgpt.engine.build", *target]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
@@ -137,8 +138,6 @@ class Library:
     def __init__(self, target: Target, code: bytes) -> None:
         if "AMX" in (target.bf16, target.int8):
             linux.request_amx()
-        if target.fp32 == "BLAS":
-            llvm.add_symbol("distgpt_sgemm", _sgemm_address())
         self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._loader.finalize_object()
@@ -200,10 +199,3 @@ def _numbers(values: Any, out: list[float], tables: list[Any]) -> list[float]:
         else:
             out.append(value)
     return out
-
-
-def _sgemm_address() -> int:
-    capsule = ctypes.py_object(cython_blas.__pyx_capi__["sgemm"])
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
-    return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name(capsule)))

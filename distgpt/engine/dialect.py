@@ -13,11 +13,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 
-from distgpt.engine.matmul.vectors import FLOAT, I32, I64, integer_parameters
+from distgpt.engine.matmul.instructions import WRITERS
+from distgpt.engine.matmul.vectors import FLOAT, I32, I64
 from distgpt.model import primitives
 
 # Sums may be reordered, to fill vectors. NaN and infinity keep their meaning: the trainer looks for them.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "_nrt": False}
+OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 EXACT = OPTIONS | {"fastmath": {"contract"}}
 
 single = np.float32
@@ -36,7 +38,7 @@ def operation(signature: Callable[..., Any], write: Callable[..., Any]) -> Any:
 
 def external(writer: Callable[..., None]) -> Any:
     """The function that `writer` writes in LLVM, to be called from compiled Python."""
-    return types.ExternalFunction(writer.__name__, types.void(*[types.int64] * integer_parameters(writer)))
+    return types.ExternalFunction(writer.__name__, types.void(*[types.int64] * WRITERS[writer]))
 
 
 def relaxed(name: str, *flags: str) -> Callable[..., Any]:

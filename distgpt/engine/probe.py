@@ -71,8 +71,7 @@ def probe(arch: str, engine: Engine) -> tuple[float, ...]:
     """Some logits of a small model with fixed weights."""
     model, batch = probe_input(arch)
     work = engine.workspaces(model.shape, Capacity(batch.rows, False, False))(batch.rows)
-    with engine.one_thread():
-        engine[gpt.forward](model, batch, work, KVCache(work.probabilities, 0))
+    engine[gpt.forward](model, batch, work, KVCache(work.probabilities, 0))
     return tuple(round(logit, 6) for i in ROWS for logit in row(work.activations.logits, i))
 
 

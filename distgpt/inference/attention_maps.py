@@ -52,8 +52,7 @@ def attention_maps(
     work, batch = engine.workspaces(shape, capacity)(count), empty_batch(count)
     for position, token in enumerate(tokens):
         batch.tokens[position], batch.positions[position] = token, position
-    with engine.one_thread():
-        engine[forward](model, batch._replace(rows=count), work, KVCache(work.probabilities, 0))
+    engine[forward](model, batch._replace(rows=count), work, KVCache(work.probabilities, 0))
 
     def read(layer: int, number: int) -> Map:
         head = head_of(work.blocks[layer].qkv, shape.heads, number)

@@ -88,8 +88,7 @@ class Decoder:
         window = list(tokens[-self.model.shape.context :])
         self.cached[0] = shared_length([self.windows[0][: self.cached[0]], window[:-1]])
         self.windows[0] = window
-        with self.engine.one_thread():
-            logits = list(row(self.read([0]), 0))
+        logits = list(row(self.read([0]), 0))
         log_total = log_sum_exp(logits)
         return [logit - log_total for logit in logits]
 

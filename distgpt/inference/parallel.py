@@ -33,7 +33,7 @@ def in_parallel[Worker, Task, Result](
             local.worker = new_worker()
         return work(local.worker, task, abandoned)
 
-    with engine.one_thread(), ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         try:
             yield pool.map(run, tasks, buffersize=TASKS_AHEAD * threads)
         finally:

@@ -70,8 +70,8 @@ class Workspace(NamedTuple):
     probabilities: Floats  # of all layers and heads if they are kept, or else of one block of queries
     d_probabilities: Floats  # of one block of queries
     rope_table: Matrix
-    linear: Arithmetic  # for the blocks' weight matrices
-    precise: Arithmetic  # for attention and the head
+    linear: Arithmetic  # for the products with weights
+    attention: Arithmetic
 
 
 def query_block_size(keys: int) -> int:
@@ -93,7 +93,7 @@ def workspace_size(shape: Shape, capacity: Capacity) -> int:
 
 
 def workspaces(
-    memory: Floats, shape: Shape, capacity: Capacity, linear: Arithmetic, precise: Arithmetic
+    memory: Floats, shape: Shape, capacity: Capacity, linear: Arithmetic, attention: Arithmetic
 ) -> Callable[[int], Workspace]:
     """A function that gives the workspace for a batch of so many rows. All lie in the same `memory`."""
     parts = []
@@ -110,7 +110,7 @@ def workspaces(
         blocks *= 1 if capacity.keeps_blocks else shape.layers
         are_kept = capacity.keeps_probabilities
         return Workspace(
-            activations, blocks, are_kept, probabilities, d_probabilities, table, linear, precise
+            activations, blocks, are_kept, probabilities, d_probabilities, table, linear, attention
         )
 
     return for_rows

@@ -52,7 +52,7 @@ def forward(model: Model, batch: Batch, work: Workspace, cache: KVCache) -> None
 
     if shape.architecture.final_norm:
         layers.rmsnorm(a.final_norm, a.stream)
-    layers.linear(a.logits, head_input(shape, work), weights.head, False, work.precise)
+    layers.linear(a.logits, head_input(shape, work), weights.head, False, work.linear)
 
 
 def loss(model: Model, batch: Batch, work: Workspace) -> float:
@@ -67,7 +67,7 @@ def backward(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Wo
 
     d_logits = layers.cross_entropy_backward(a.probabilities, batch.targets)
     head_in = head_input(shape, work)
-    layers.linear_backward(a.d_head_input, d_weights.head, d_logits, head_in, weights.head, add, work.precise)
+    layers.linear_backward(a.d_head_input, d_weights.head, d_logits, head_in, weights.head, add, work.linear)
     if shape.architecture.final_norm:
         layers.clear(a.d_stream)
         layers.rmsnorm_backward(a.d_stream, a.d_head_input, a.final_norm)

@@ -32,7 +32,9 @@ def multi_head_attention(
             for first in range(0, length, query_block_size(head.keys.rows)):
                 block = query_block(head, first)
                 probabilities = block_probabilities(saved, head, first, work.keeps_probabilities)
-                attention(slice_rows(head_out, first, probabilities.rows), probabilities, block, work.precise)
+                attention(
+                    slice_rows(head_out, first, probabilities.rows), probabilities, block, work.attention
+                )
         start += length
 
 
@@ -53,12 +55,12 @@ def multi_head_attention_backward(
                 block, d_block = query_block(head, first), query_block(d_head, first)
                 probabilities = block_probabilities(saved, head, first, work.keeps_probabilities)
                 if not work.keeps_probabilities:
-                    attention_probabilities(probabilities, block, work.precise)
+                    attention_probabilities(probabilities, block, work.attention)
                 d_probabilities = matrix(work.d_probabilities, probabilities.rows, probabilities.cols)
                 d_block_out = slice_rows(d_head_out, first, probabilities.rows)
                 accumulate = first < last  # The last block sees every key, so it goes first and overwrites.
                 attention_backward(
-                    d_block, d_probabilities, d_block_out, probabilities, block, accumulate, work.precise
+                    d_block, d_probabilities, d_block_out, probabilities, block, accumulate, work.attention
                 )
         if shape.architecture.rope:
             rope_backward(d_sequence, work.rope_table, batch.positions[start:])

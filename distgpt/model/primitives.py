@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from distgpt.model.matrix import Floats, Matrix, row, transposed
+from distgpt.model.matrix import Floats, Integers, Matrix, row, transposed
 
 
 class Arithmetic(NamedTuple):
@@ -11,6 +11,7 @@ class Arithmetic(NamedTuple):
 
     bits: int
     scratch: Floats
+    prepacked: Integers  # where it finds right factors that were rounded in advance
 
 
 def matmul(out: Matrix, a: Matrix, b: Matrix, accumulate: bool, arithmetic: Arithmetic) -> None:

@@ -84,7 +84,7 @@ class Stopwatch:
         context_divisor = round(
             harmonic_mean([context_divisor_at(microbatch, Progress(), step, 0) for step in range(1, 101)])
         )
-        with closing(SharedBytes(Buffers.size(parameters, 1, ALONE))) as memory, engine.one_thread():
+        with closing(SharedBytes(Buffers.size(parameters, 1, ALONE))) as memory:
             context, adam = TaskContext(job, memory), Hyperparameters(1, 0, 0, 0, 0, 1, 0, 0)
             gradient = _fastest(lambda: ComputeGradient(0, 1, context_divisor, 0).run(context))
             return gradient / windows, _fastest(lambda: Update(0, adam, False, 0, parameters).run(context))

@@ -208,9 +208,7 @@ def _job(description: Description, corpus: Corpus, sampler: Sampler | None, reco
     require_room(settings, description.shape, place)
 
     engine = load_engine(settings.engine, log)
-    precision = engine.resolve_precision(settings.precision, settings.width)
-    if settings.precision not in ("auto", precision):
-        log(f"The {engine.name} engine has no {settings.precision} products on this CPU. Using {precision}.")
+    precision = engine.resolve_precision(settings.precision, settings.width, log)
     return Job(
         replace(settings, precision=precision), corpus, engine, sampler, place, description.first_format
     )

@@ -16,7 +16,15 @@ from distgpt.model.parameters import embedding_count, parameter_count
 from distgpt.optim.adam import CHUNK, Hyperparameters, State
 from distgpt.system.machine import usable_cpus
 from distgpt.training.pool import Pool
-from distgpt.training.tasks import ComputeGradient, Score, SumGradients, Task, TaskContext, Update
+from distgpt.training.tasks import (
+    ComputeGradient,
+    PackWeights,
+    Score,
+    SumGradients,
+    Task,
+    TaskContext,
+    Update,
+)
 
 MIN_SHARED_OUT = 100_000  # With fewer parameters, compiled arithmetic is quicker than a message about it.
 TIMED_SHARE = 0.1  # of a validation, to estimate its length
@@ -64,7 +72,9 @@ class ParameterServer:
         """Compute a step into the spare state. Nothing has changed until `commit`."""
         settings, ranks, state = self.settings, self.ranks, self.current
 
-        # 1. Each shard's gradient, into its slot.
+        # 1. Each shard's gradient, into its slot. All of them read the weights that are packed here.
+        if self.context.packed_weights[state].copies and self.context.shards:
+            self._run([PackWeights(state, part, len(self.whole)) for part in range(len(self.whole))])
         gradients = [ComputeGradient(state, step, context_divisor, shard) for shard in self.context.shards]
         shards = ranks.joined(self.pool.run(gradients))
         tokens = max(1, sum(count for _, count, _ in shards))

@@ -52,6 +52,7 @@ class Buffers:
         floats, step = memory.view().cast("f"), self._step(parameters)
         vectors = [floats[i * step : i * step + parameters] for i in range(7)]
         self.states = State(*vectors[:3]), State(*vectors[3:6])
+        self.state_memory = floats[: 3 * step], floats[3 * step : 6 * step]
         self.total = vectors[6]
         self.slots = Matrix(floats[7 * step :], len(place.part(shards)), parameters, step, 1)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from distgpt.data.batches import golden_ratio_starts, load_windows, random_starts
 from distgpt.data.windows import EvenWindows
 from distgpt.engine.engines import allocate, empty_batch
+from distgpt.engine.packed_weights import PackedWeights
 from distgpt.inference.scoring import Range, Scorer, open_text
 from distgpt.model import gpt
 from distgpt.model.activations import Batch, Workspace
@@ -40,7 +41,19 @@ class TaskContext:
 
     @cached_property
     def workspace_for(self) -> Callable[[int], Workspace]:
-        return self.engine.workspaces(self.shape, training_capacity(self.settings), self.settings.precision)
+        capacity, copies = (
+            training_capacity(self.settings),
+            [c for p in self.packed_weights for c in p.copies],
+        )
+        return self.engine.workspaces(self.shape, capacity, self.settings.precision, prepacked=copies)
+
+    @cached_property
+    def packed_weights(self) -> list[PackedWeights]:
+        """For each state. They borrow the other state's memory, which is free until the step's update."""
+        return [
+            PackedWeights(self.engine, state.weights, self.shape, self.settings.precision, spare)
+            for state, spare in zip(self.buffers.states, reversed(self.buffers.state_memory), strict=True)
+        ]
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -76,6 +89,17 @@ class TaskContext:
 
 class Task[Result](Protocol):
     def run(self, here: TaskContext) -> Result: ...
+
+
+class PackWeights(NamedTuple):
+    """Overwrite a part of the packed weights, which every shard's gradient then reads."""
+
+    state: int
+    part: int
+    parts: int
+
+    def run(self, here: TaskContext) -> None:
+        here.packed_weights[self.state].pack(self.part, self.parts)
 
 
 class ComputeGradient(NamedTuple):

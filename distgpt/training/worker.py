@@ -16,7 +16,6 @@ from distgpt.training.shared import SharedBytes
 from distgpt.training.tasks import Task, TaskContext
 
 AWAKE_SECONDS = 0.003
-ONE_THREAD = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 def work(pipe: Connection[Any, Any], job: SharedBytes, memory: SharedBytes) -> None:
@@ -24,16 +23,14 @@ def work(pipe: Connection[Any, Any], job: SharedBytes, memory: SharedBytes) -> N
     linux.die_with_parent()
     leave_to_server()
     threading.Thread(target=_follow_parent, daemon=True).start()
-    os.environ.update(dict.fromkeys(ONE_THREAD, "1"))
     try:
         context = TaskContext(pickle.loads(job.view()), memory)
-        with context.engine.one_thread():
-            result = None
-            while True:
-                pipe.send_bytes(pickle.dumps((True, result)))
-                _spin_briefly(pipe)
-                task: Task[object] = pickle.loads(pipe.recv_bytes())
-                result = task.run(context)
+        result = None
+        while True:
+            pipe.send_bytes(pickle.dumps((True, result)))
+            _spin_briefly(pipe)
+            task: Task[object] = pickle.loads(pipe.recv_bytes())
+            result = task.run(context)
     except Exception as error:
         try:
             fault = describe_model_fault(error)

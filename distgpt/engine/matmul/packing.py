@@ -1,158 +1,112 @@
-"""Packing: rounding a block of a factor, and laying it out as a panel for the micro-kernel.
+"""Packing a block of a factor into a panel. This is compiled Python, which calls the vector code."""
 
-A panel's rows are the left factor's rows, or the right factor's columns. They run along the depth that is
-summed over. A 32-bit lane holds neighbours along the depth: one float32, two bfloat16 or four int8. In lanes
-all precisions look alike: a vector of the left panel holds 16 lanes of one row, and a vector of the right
-panel holds one lane of each of 16 rows.
+from typing import NamedTuple
 
-In int8 each row has its own scale. The `quantization` is three arrays, QUANTIZATION_STRIDE bytes apart: each
-row's multiplier for rounding, the scale that undoes it, and the sum that corrects for the zero point.
-"""
+from distgpt.engine.dialect import address, external
+from distgpt.engine.matmul import panels, rounding
+from distgpt.engine.matmul.instructions import Layout
+from distgpt.engine.matmul.rounding import MAX_ROWS
+from distgpt.model.matrix import Matrix
 
-from distgpt.engine.matmul.vectors import BFLOATS, BYTES, HALVES, I32, INT32S, LANES, Code, Number, Value
-from distgpt.engine.target import Target
+round_rows, round_columns = external(rounding.round_rows), external(rounding.round_columns)
+transpose, complete_right_panel = external(panels.transpose), external(panels.complete_right_panel)
 
-MAX_PANEL_ROWS = 1024
-QUANTIZATION_STRIDE = 4 * MAX_PANEL_ROWS
-MULTIPLIERS, SCALES, ZERO_POINT_SUMS = 0, QUANTIZATION_STRIDE, 2 * QUANTIZATION_STRIDE
+LAYOUT = Layout(0, False, 0)  # `build` sets this for its target before Numba reads it.
+
+# The largest blocks.
+DEPTH_LANES = 256
+LEFT_ROWS = 3 * 96  # 96 rows are whole tiles on every CPU.
+RIGHT_BYTES = 384 * 1024  # so that it stays in the second-level cache
+
+# Places in the scratch buffer, in bytes.
+LEFT_SCALES, RIGHT_SCALES, UNTRANSPOSED = 0, 4 * MAX_ROWS, 8 * MAX_ROWS
+LEFT = UNTRANSPOSED + 4 * 16 * (DEPTH_LANES + 16)
+RIGHT = LEFT + 4 * (LEFT_ROWS + 16) * (DEPTH_LANES + 16)
+SCRATCH_BYTES = RIGHT + RIGHT_BYTES
 
 
-def packed_precisions(target: Target) -> list[int]:
-    return [
-        bits
-        for bits, path in ((32, target.fp32), (16, target.bf16), (8, target.int8))
-        if path not in ("", "BLAS")
-    ]
+class Panel(NamedTuple):
+    """Where a block is, packed or not. Strides are in bytes."""
+
+    start: int
+    stride: int  # from one row to the next in a left panel, and from one tile to the next in a right one
+    depth_stride: int
 
 
-def pack_square(
-    code: Code,
-    target: Target,
-    bits: Number,
-    is_left: Number,
-    along_depth: Number,
-    out: Number,
-    out_stride: Number,
-    source: Number,
-    source_stride: Number,
-    panel: Number,
-    depth: Number,
-    quantization: Number,
+def tile_columns() -> int:
+    return 2 * LAYOUT.lanes
+
+
+def right_panel(start: int, packed_depth: int, bits: int) -> Panel:
+    runs = packed_depth // max(1, LAYOUT.narrow_steps) if LAYOUT.narrow_steps and bits == 8 else 1
+    pairs = round_up(packed_depth, LAYOUT.lanes) + 1 + runs
+    return Panel(start, 4 * tile_columns() * pairs, 4 * tile_columns())
+
+
+def round_up(count: int, power_of_two: int) -> int:
+    return (count + power_of_two - 1) & -power_of_two
+
+
+def packed_depth_of(depth: int, bits: int) -> int:
+    """In lanes. Zeros fill it up to what the path's instructions take at a time."""
+    unit = LAYOUT.lanes if LAYOUT.is_amx and bits < 32 else max(1, LAYOUT.narrow_steps * (bits == 8))
+    return round_up((depth * bits + 31) >> 5, unit)
+
+
+def odd_cache_lines(lanes: int) -> int:
+    """A stride in bytes for so many lanes, with which rows do not compete for a few cache sets."""
+    return 4 * round_up(lanes, 16) | 64
+
+
+def pack_left(block: Matrix, first: int, packed_depth: int, bits: int, scratch: int) -> Panel:
+    """The panel lies as its source does, as the tiles read it lane by lane. Only AMX needs it by rows."""
+    out, scales, lanes = scratch + LEFT, scratch + LEFT_SCALES, LAYOUT.lanes
+    source, row_stride = address(block.data), odd_cache_lines(packed_depth)
+    if block.col_stride == 1:
+        round_rows(
+            bits, True, True, out, row_stride, scales, source, 4 * block.row_stride, first,
+            block.rows, block.cols, packed_depth,
+        )  # fmt: skip
+    elif LAYOUT.is_amx and bits < 32:
+        for i in range(0, block.rows, lanes):
+            round_columns(
+                bits, True, True, scratch + UNTRANSPOSED, 4 * lanes, 0, scales + 4 * i, source + 4 * i,
+                4 * block.col_stride, min(lanes, block.rows - i), block.cols, packed_depth,
+            )  # fmt: skip
+            transpose(
+                32, out + i * row_stride, row_stride, 4 * lanes, scratch + UNTRANSPOSED, 4 * lanes,
+                4 * lanes * lanes, packed_depth // lanes,
+            )  # fmt: skip
+    else:
+        depth_stride = odd_cache_lines(block.rows)
+        round_columns(
+            bits, True, True, out, depth_stride, 8 * lanes, scales, source, 4 * block.col_stride, block.rows,
+            block.cols, packed_depth,
+        )  # fmt: skip
+        return Panel(out, 4, depth_stride)
+    return Panel(out, row_stride, 4)
+
+
+def pack_right(
+    panel: Panel, block: Matrix, packed_depth: int, bits: int, stochastic: bool, scratch: int
 ) -> None:
-    """Overwrite 16 vectors, `out_stride` apart, with 16 lanes of each of 16 rows. Pads with zeros.
-
-    The source is float32, contiguous `along_depth` or else along the rows. `panel` rows and `depth` are left.
-    """
-    for known_bits in packed_precisions(target):
-        per_lane = 32 // known_bits
-        is_whole = code.and_(panel > LANES - 1, depth > LANES * per_lane - 1)
-        with code.if_then(bits.equals(known_bits)):
-            for by_row in code.either(along_depth > 0):
-                cells = [code.variable(INT32S(None)) for _ in range(LANES)]
-                for whole in code.either(is_whole):
-                    for i, cell in enumerate(cells):
-                        parts = [
-                            read_part(
-                                code, source, source_stride, panel, depth, i, part, per_lane, by_row, whole
-                            )
-                            for part in range(per_lane)
-                        ]
-                        if known_bits == 8:
-                            multiplier = (
-                                code.read_one(quantization + 4 * i) if by_row else code.read(quantization)
-                            )
-                            parts = [code.fmul(part, multiplier) for part in parts]
-                        code.store(round_to_lanes(code, parts, by_row), cell)
-                for left in code.either(is_left > 0):
-                    square = [code.load(cell) for cell in cells]
-                    square = square if left == by_row else transpose(code, square)
-                    if known_bits == 8:
-                        square = offset_bytes(code, square, left, quantization + ZERO_POINT_SUMS)
-                    for i, vector in enumerate(square):
-                        code.write(out + out_stride * i, vector)
-
-
-def read_part(
-    code: Code,
-    source: Number,
-    step: Number,
-    panel: Number,
-    depth: Number,
-    vector: int,
-    part: int,
-    per_lane: int,
-    by_row: bool,
-    whole: bool,
-) -> Value:
-    """One of the `per_lane` vectors of floats that are narrowed into one vector of lanes."""
-    if by_row:
-        row, rows, address, lanes = (
-            vector,
-            panel,
-            source + step * vector + 4 * LANES * part,
-            depth - LANES * part,
-        )
+    out, scales, lanes, source = panel.start, scratch + RIGHT_SCALES, LAYOUT.lanes, address(block.data)
+    if block.row_stride == 1:
+        round_columns(
+            bits, False, stochastic, out, panel.depth_stride, panel.stride, scales, source, 4 * block.col_stride,
+            block.rows, block.cols, packed_depth,
+        )  # fmt: skip
     else:
-        row = vector * per_lane + part
-        rows, address, lanes = depth, source + step * row, panel
-    if whole:
-        return code.read(address)
-    return code.read(
-        address, code.first_lanes(Number(code, code.select(rows > row, lanes.value, lanes.value.type(0))))
-    )
-
-
-def round_to_lanes(code: Code, parts: list[Value], by_row: bool) -> Value:
-    """Round vectors of floats into one of packed lanes: end to end if `by_row`, else lane by lane."""
-    per_lane = len(parts)
-    if per_lane == 1:
-        return code.bitcast(parts[0], INT32S)
-    if per_lane == 2:
-        pairs = code.instruction("llvm.x86.avx512bf16.cvtne2ps2bf16.512", BFLOATS, parts[1], parts[0])
-        values = code.bitcast(pairs, HALVES)
-        place = [[LANES * part + lane for lane in range(LANES)] for part in range(2)]
-    else:
-        nearest = 4
-        rounded = [
-            code.instruction(
-                "llvm.x86.avx512.mask.cvtps2dq.512",
-                INT32S,
-                part,
-                INT32S(None),
-                HALVES.element(-1),
-                I32(nearest),
-            )
-            for part in parts
-        ]
-        halves = [
-            code.instruction("llvm.x86.avx512.packssdw.512", HALVES, *rounded[i : i + 2]) for i in (0, 2)
-        ]
-        values = code.instruction("llvm.x86.avx512.packsswb.512", BYTES, *halves)
-        # These instructions pack each quarter of a vector by itself.
-        place = [[lane // 4 * 16 + 4 * part + lane % 4 for lane in range(LANES)] for part in range(4)]
-    groups = place if by_row else zip(*place, strict=True)
-    return code.bitcast(code.shuffle(values, values, [index for group in groups for index in group]), INT32S)
-
-
-def transpose(code: Code, square: list[Value]) -> list[Value]:
-    """The transpose of 16 x 16 lanes: four perfect shuffles."""
-    half = LANES // 2
-    for _ in range(4):
-        square = [
-            code.shuffle(square[i], square[i + half], [start + j // 2 + j % 2 * LANES for j in range(LANES)])
-            for i in range(half)
-            for start in (0, half)
-        ]
-    return square
-
-
-def offset_bytes(code: Code, square: list[Value], left: bool, sums: Number) -> list[Value]:
-    """VNNI wants an unsigned left factor. So its zero point is 128: record what that adds to each column."""
-    offset = code.bitcast(BYTES([-128] * BYTES.count), INT32S)
-    if left:
-        return [code.xor(vector, offset) for vector in square]
-    totals = [code.read(sums), INT32S(None)]  # Two chains of additions, which overlap.
-    for i, vector in enumerate(square):
-        totals[i % 2] = code.byte_products(totals[i % 2], offset, vector)
-    code.write(sums, code.add(*totals))
-    return square
+        row_stride = odd_cache_lines(packed_depth)
+        for i in range(0, block.rows, lanes):
+            round_rows(
+                bits, False, stochastic, scratch + UNTRANSPOSED, row_stride, scales + 4 * i,
+                source + 4 * i * block.row_stride, 4 * block.row_stride, i, min(lanes, block.rows - i),
+                block.cols, packed_depth,
+            )  # fmt: skip
+            transpose(
+                32, out + i // (2 * lanes) * panel.stride + 4 * (i & lanes), panel.depth_stride,
+                lanes * panel.depth_stride, scratch + UNTRANSPOSED, row_stride, 4 * lanes,
+                (packed_depth + lanes - 1) // lanes,
+            )  # fmt: skip
+    complete_right_panel(bits, out, panel.stride, scales, block.rows, packed_depth)
