@@ -50,7 +50,7 @@ def test_a_resumed_run_ends_with_the_same_bits(engine, sentences, tmp_path):
     options = {"layers": 1, "heads": 2, "width": 96, "context": 40, "batch": 4, "steps": 6, "log_every": 1}
     options |= {"shards": 2, "val_tokens": 100}
     whole = api.train(sentences, run=tmp_path / "whole", workers=2, **options)
-    assert (whole.settings.precision == "fp32") == (not engine.target.int8)
+    assert (whole.description.settings.precision == "fp32") == (not engine.target.int8)
     with pytest.raises(StoppedError):
         api.train(sentences, run=tmp_path / "stopped", workers=1, callback=interrupt, **options)
     api.train(resume=tmp_path / "stopped")

@@ -214,7 +214,7 @@ def test_a_wrong_product_is_not_used(monkeypatch):
 
 def test_a_cap_must_be_a_known_one(monkeypatch):
     monkeypatch.setenv(CAP_VARIABLE, "avx3")
-    with pytest.raises(InputError, match="DISTGPT_CPU must be one of .*avx2"):
+    with pytest.raises(InputError, match=r"DISTGPT_CPU must be one of .*avx2"):
         load_engine("compiled")
 
 

@@ -4,6 +4,8 @@
     kernels.py          the functions that they run
     target.py           which instructions this CPU multiplies with
     compiled.py         loads the machine code and calls it
+    prepacking.py       the kernel that packs a matrix ahead of its products
+    packed_weights.py   does that to all weights, once a step
     probe.py            what the model computes on a fixed input, for checkpoints to record
     gradient_check.py   `distgpt check`
 

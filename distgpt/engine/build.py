@@ -46,7 +46,7 @@ SHORT_ROWS = "-epilogue-vectorization-force-VF=4"
 
 
 class Translation(codegen.JITCodeLibrary):
-    """Keeps Numba's LLVM code for each function. Numba would also link and compile it, which takes as long."""
+    """Keeps Numba's LLVM code for each function. Numba would link and compile it too, doubling the time."""
 
     all_modules: ClassVar[list[str]] = []
 

@@ -3,7 +3,7 @@
 from distgpt.model.matrix import Floats, Integers, Matrix
 from distgpt.model.primitives import Arithmetic
 
-ENTRY = 5  # numbers in the table for each matrix: its address, rows, columns and row stride, and its copy's address
+ENTRY = 5  # numbers in the table for a matrix: its address, rows, columns, row stride, and its copy's address
 
 
 def prepack(out: Floats, room: int, b: Matrix, arithmetic: Arithmetic) -> int:

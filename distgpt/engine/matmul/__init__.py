@@ -1,8 +1,15 @@
 """The fast matrix product, which replaces `model.primitives.matmul` in compiled code.
 
-blocking.py      the loop nest, over blocks that fit the caches
-packing.py       rounds a block to the precision, and lays it out for the micro-kernel
-microkernel.py   multiplies one tile (`tile.py`) with `avx512.py` or `amx.py`
-blas.py          stands in for all that on other CPUs
-vectors.py       helpers for writing vector instructions in LLVM
+    blocking.py       the loop nest, over blocks that fit the caches
+    packing.py        turns a block of a factor into a panel, by calling the next two
+    rounding.py       rounds numbers to 16 or 8 bits, several to a lane
+    panels.py         the layout of a panel
+    tile.py           the micro-kernel, for any vector width and any dot-product instruction
+    path.py           what that needs to know of an instruction
+    x86.py, arm.py    those instructions
+    amx.py            the micro-kernel for Intel's tile registers
+    instructions.py   picks among them for a CPU
+    vectors.py        helpers for writing vector instructions in LLVM
+
+The first two are Python that Numba compiles. The others are Python that writes LLVM code.
 """

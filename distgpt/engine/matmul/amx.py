@@ -22,7 +22,7 @@ def multiply_by_amx(code: Code, path: Path, block: Block) -> None:
 def multiply_tile(
     code: Code, path: Path, block: Block, first: Number, column: Number, masks: list[object]
 ) -> None:
-    """Registers 0 to 3 hold the quarters of 32 x 32 results, 4 and 5 the left's halves, 6 and 7 the right's."""
+    """32 x 32 results. Registers 0 to 3 hold their quarters, 4 and 5 the left lanes, 6 and 7 the right."""
 
     def amx(name: str, *registers: int, at: Number | None = None, step: Number | None = None) -> None:
         memory = [at.pointer(), step.value] if at and step else []

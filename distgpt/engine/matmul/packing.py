@@ -93,8 +93,8 @@ def pack_right(
     out, scales, lanes, source = panel.start, scratch + RIGHT_SCALES, LAYOUT.lanes, address(block.data)
     if block.row_stride == 1:
         round_columns(
-            bits, False, stochastic, out, panel.depth_stride, panel.stride, scales, source, 4 * block.col_stride,
-            block.rows, block.cols, packed_depth,
+            bits, False, stochastic, out, panel.depth_stride, panel.stride, scales, source,
+            4 * block.col_stride, block.rows, block.cols, packed_depth,
         )  # fmt: skip
     else:
         row_stride = odd_cache_lines(packed_depth)
