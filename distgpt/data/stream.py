@@ -60,7 +60,7 @@ class Stream:
         can_decode = len(table) <= 256 and "\ufffe" not in table
         for chunk in self.chunks(size, spacing):
             if can_decode:
-                yield codecs.charmap_decode(chunk.encode("latin-1"), "strict", table)[0]  # type: ignore[arg-type]
+                yield codecs.charmap_decode(chunk.encode("latin-1"), "strict", table)[0]
             else:
                 yield chunk.translate(table)
 

@@ -20,7 +20,7 @@ SHORTEST_PASS = 250_000  # tokens. A model needs some steps to learn from even t
 
 UNTIMED_CHARACTERS = 4e6, 3e8  # Without --time or --steps a run is one pass, but within these.
 UNTIMED_CHARACTERS_PER_PARAMETER = 16  # Without --time, a smaller model keeps the run short.
-UNTIMED_SUBWORDS = 0.5  # for each of those characters. With their larger head, that takes no longer.
+UNTIMED_SUBWORDS = 0.5  # for each of those characters. With their larger head, that takes about as long.
 UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
 REPORTED = (
@@ -62,9 +62,8 @@ class Chooser:
         self.lacks_memory = False  # for the next larger size
         self.text, self.characters = corpus.train.length, corpus.characters.train.length
         self.untimed_characters = min(max(self.characters, UNTIMED_CHARACTERS[0]), UNTIMED_CHARACTERS[1])
-        self.untimed_tokens = self.untimed_characters * (
-            UNTIMED_SUBWORDS if corpus.vocabulary.is_subword else 1
-        )
+        share = UNTIMED_SUBWORDS if corpus.vocabulary.is_subword else 1
+        self.untimed_tokens = share * self.untimed_characters
         # --steps alone says nothing about tokens until there is a shape, so it gets a fixed one.
         self.picks_size = "preset" not in given and ("time" in given or "steps" not in given)
         self.sizes_model = self.picks_size and not given.keys() >= {"layers", "width"}
@@ -85,9 +84,8 @@ class Chooser:
         subset = given.get("val_tokens", self.validation_subset(draft))
         values = optimizer_settings(budget, draft.width, corpus.vocabulary.is_subword)
         values |= pace(draft, budget, min(subset or held_out, held_out))
-        values |= (
-            {"tokens": tokens, "steps": steps, "val_tokens": subset} | given | {"workers": draft.workers}
-        )
+        values |= {"tokens": tokens, "steps": steps, "val_tokens": subset}
+        values |= given | {"workers": draft.workers}
         if "lr" not in given:
             values["lr"] = max(values["lr"], given.get("lr_min", 0))
         settings = replace(draft, **{"lr_min": values["lr"] / 100} | values)

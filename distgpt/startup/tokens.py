@@ -9,7 +9,7 @@ from distgpt.startup.choosing import Chooser
 from distgpt.startup.sharding import Machine
 from distgpt.startup.sizes import Size, power_of_two, usual_length
 
-# Who types one of these has counted on a token being a character.
+# A run with one of these options keeps characters, so that the option means the same on any text.
 SHAPE = ("preset", "layers", "heads", "width", "context")
 SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of names and the like are shorter.
 SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has time for
