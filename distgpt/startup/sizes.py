@@ -8,7 +8,6 @@ from distgpt.model.parameters import ARCHITECTURES, Shape, block_parameter_count
 from distgpt.settings import Settings
 
 FIRST_CONTEXT = 32
-SUBWORD_CONTEXT_DIVISOR = 2  # Half as many sub-words are still more text.
 CAPACITY = 210  # A text of N characters fills CAPACITY * N^(2/3) parameters: two million for a megabyte.
 
 
@@ -62,7 +61,6 @@ SIZES = (
 def sizes_for(corpus: Corpus) -> list[Size]:
     """The sizes that this text can fill. A small text also gets small steps, so as to take enough of them."""
     text, characters = corpus.train.length, corpus.characters.train.length
-    is_subword = corpus.vocabulary.is_subword
     # Attention stops at a document's start, so short documents need only a short context.
     document = usual_length(corpus, corpus.vocabulary.bos)
     longest = max(SIZES[0].context, power_of_two(min(4 * document, text / 200)))
@@ -70,8 +68,7 @@ def sizes_for(corpus: Corpus) -> list[Size]:
     for size in SIZES:
         if sizes and size.parameters > CAPACITY * characters ** (2 / 3):
             break
-        context = min(size.context // SUBWORD_CONTEXT_DIVISOR if is_subword else size.context, longest)
-        tokens = min(size.batch * size.context, text / 60)
+        tokens, context = min(size.batch * size.context, text / 60), min(size.context, longest)
         sizes.append(size._replace(context=context, batch=max(2, round(tokens / context))))
     return sizes
 
