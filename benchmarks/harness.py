@@ -22,7 +22,7 @@ from distgpt.system.machine import usable_cores
 HERE = Path(__file__).resolve().parent
 LAUNCH = [sys.executable, str(HERE.parent / "launch.py")]
 
-# These would hold either side's BLAS back.
+# These would hold the peer's BLAS back.
 ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(("OPENBLAS_", "OMP_NUM", "MKL_NUM"))}
 
 
@@ -57,11 +57,10 @@ class Workload:
 
 
 SHAPES = {
-    "tiny": Workload(1, 4, 32, 8, 64),
     "small": Workload(4, 4, 128, 64, 12),
     "medium": Workload(6, 6, 384, 256, 16),
     "long": Workload(4, 4, 256, 1024, 4),
-    "awkward": Workload(3, 5, 200, 100, 7, vocabulary=4002),
+    "sub-word": Workload(6, 4, 256, 512, 8, vocabulary=4096),
 }
 
 SCRATCH = Path(tempfile.mkdtemp(prefix="distgpt-benchmark-"))

@@ -18,7 +18,7 @@ from distgpt.settings import Settings
 from distgpt.system.machine import free_memory, usable_cores
 from distgpt.training.job import Job, memory_needed, microbatch_windows, require_room
 from distgpt.training.shared import Buffers, SharedBytes
-from distgpt.training.tasks import ComputeGradient, TaskContext, Update
+from distgpt.training.tasks import ComputeGradient, PackWeights, TaskContext, Update
 
 MESSAGE_SECONDS = 1e-4  # that the server spends on each task
 CONTENTION_FACTOR = 1.1  # Workers wait for the slowest, and share the caches.
@@ -34,7 +34,7 @@ class Stopwatch:
 
     def __init__(self, corpus: Corpus, place: Place, log: Logger) -> None:
         self.corpus, self.place, self.log = corpus, place, log
-        self._known: dict[object, tuple[float, float]] = {}
+        self._known: dict[object, tuple[float, float, float]] = {}
         self.ranks, self.cores = place.ranks, place.ranks * usable_cores()
 
     def has_room(self, settings: Settings) -> bool:
@@ -44,10 +44,10 @@ class Stopwatch:
     def step_seconds(self, settings: Settings) -> float:
         """On average over a run. Raises NoRoomError if there could be no such run."""
         shards, cores = self._shards_and_cores(settings)
-        window, update = self._timed(settings)
+        window, update, packing = self._timed(settings)
         gradient = window * math.ceil(settings.batch / settings.shards) * math.ceil(shards / cores)
         update *= (shards + 6) / 7 / cores / self.place.ranks  # It reads each shard, and six other vectors.
-        return CONTENTION_FACTOR * (gradient + update) + MESSAGE_SECONDS * (shards + cores)
+        return CONTENTION_FACTOR * (packing / cores + gradient + update) + MESSAGE_SECONDS * (shards + cores)
 
     def seconds_left(self, settings: Settings, progress: Progress) -> float:
         """Of training, validations included."""
@@ -66,7 +66,7 @@ class Stopwatch:
         """Of this rank."""
         return len(self.place.part(settings.shards)), min(settings.workers, usable_cores())
 
-    def _timed(self, settings: Settings) -> tuple[float, float]:
+    def _timed(self, settings: Settings) -> tuple[float, float, float]:
         shape = settings.shape(len(self.corpus.vocabulary))
         key = shape, settings.first_context
         if key not in self._known:
@@ -74,8 +74,8 @@ class Stopwatch:
             self._known[key] = self._measure(settings)
         return self._known[key]
 
-    def _measure(self, settings: Settings) -> tuple[float, float]:
-        """The seconds for one window's gradient, and for the update from one shard."""
+    def _measure(self, settings: Settings) -> tuple[float, float, float]:
+        """The seconds for one window's gradient, for the update from one shard, and for packing."""
         engine, windows = load_engine(settings.engine, self.log), microbatch_windows(settings)
         precision = engine.resolve_precision(settings.precision, settings.width)
         microbatch = replace(settings, batch=windows, shards=1, precision=precision, steps=100, time=None)
@@ -86,8 +86,10 @@ class Stopwatch:
         )
         with closing(SharedBytes(Buffers.size(parameters, 1, ALONE))) as memory:
             context, adam = TaskContext(job, memory), Hyperparameters(1, 0, 0, 0, 0, 1, 0, 0)
+            packing = _fastest(lambda: PackWeights(0, 0, 1).run(context))
             gradient = _fastest(lambda: ComputeGradient(0, 1, context_divisor, 0).run(context))
-            return gradient / windows, _fastest(lambda: Update(0, adam, False, 0, parameters).run(context))
+            update = _fastest(lambda: Update(0, adam, False, 0, parameters).run(context))
+            return gradient / windows, update, packing
 
 
 def _fastest(task: Callable[[], object]) -> float:

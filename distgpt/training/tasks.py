@@ -41,10 +41,8 @@ class TaskContext:
 
     @cached_property
     def workspace_for(self) -> Callable[[int], Workspace]:
-        capacity, copies = (
-            training_capacity(self.settings),
-            [c for p in self.packed_weights for c in p.copies],
-        )
+        capacity = training_capacity(self.settings)
+        copies = [copy for packed in self.packed_weights for copy in packed.copies]
         return self.engine.workspaces(self.shape, capacity, self.settings.precision, prepacked=copies)
 
     @cached_property

@@ -59,9 +59,9 @@ def multiply_tile(
             continue
         copy = code.stack_vectors(4 * SIDE)
         move_quarters("tilestored64", copy, code.number(2 * ROW_BYTES))
-        with code.loop((block.rows - first).at_most(2 * SIDE)) as i:
-            sums = [code.read(copy + (i * 2 + j) * ROW_BYTES) for j in range(len(masks))]
-            finish(code, path, block, [first + i], column, [sums], masks, whole=True)
+        with code.loop((block.rows - first).at_most(2 * SIDE)) as row:
+            sums = [code.read(copy + (row * 2 + j) * ROW_BYTES) for j in range(len(masks))]
+            finish(code, path, block, [first + row], column, [sums], masks, whole=True)
 
 
 def configure_tiles(code: Code, path: Path) -> None:

@@ -62,9 +62,9 @@ def multiply_tile(
     right, offsets = block.right_tile(code, column), [j * code.vector_bytes for j in range(len(masks))]
     # Past the last row, compute that row again and drop the result.
     lefts = [block.left + block.left_row_stride * (i if whole else i.at_most(block.rows - 1)) for i in rows]
-    for i in rows:
+    for row in rows:
         for offset in range(0, 2 * code.vector_bytes, 64):  # the next tile's results
-            code.prefetch(block.out + block.out_stride * i + (column + 2 * code.lanes) * 4 + offset)
+            code.prefetch(block.out + block.out_stride * row + (column + 2 * code.lanes) * 4 + offset)
 
     def first_sums(run: Number, kind: Value) -> list[list[Value]]:
         address = first_sums_of(code, right, block.packed_depth, run)
@@ -91,8 +91,8 @@ def multiply_tile(
             code.write(place, code.every(0))
         with code.loop(block.packed_depth // path.narrow_steps) as run:
             narrow = first_sums(run, code.int16s)
-            for k in range(path.narrow_steps):
-                narrow = step(narrow, run * path.narrow_steps + k)
+            for i in range(path.narrow_steps):
+                narrow = step(narrow, run * path.narrow_steps + i)
             for place, vector in zip(chain(*places), chain(*narrow), strict=True):
                 code.write(place, widen(code, code.read(place), vector))
         sums = [list(map(code.read, row)) for row in places]
