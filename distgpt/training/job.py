@@ -14,9 +14,9 @@ from distgpt.settings import Settings
 from distgpt.system.machine import require_memory
 from distgpt.training.shared import Buffers
 
-MICROBATCH_ROWS = (
-    512  # A shard's gradient accumulates over microbatches, so a large batch needs no more memory.
-)
+# A shard's gradient accumulates over microbatches, so a large batch needs no more memory.
+MAX_MICROBATCH_ROWS = 512
+MIN_MICROBATCH_WORK = 1 << 23  # rows x layers x width^2, about a millisecond's. Less is not worth a call.
 MAX_KEPT_PROBABILITIES = 32 << 20  # Beyond so many attention probabilities, backward computes them again.
 PROCESS_BYTES = 60 << 20
 
@@ -43,7 +43,9 @@ class Job:
 def microbatch_windows(settings: Settings) -> int:
     """It orders a sum, so it depends on the settings alone and not on the workers."""
     largest_shard = -(-settings.batch // settings.shards)
-    microbatches = -(-largest_shard // max(1, MICROBATCH_ROWS // settings.context))
+    # Fewer rows keep the activations in cache, and more of them share each pass over the weights.
+    rows = max(4 * settings.width // 3, MIN_MICROBATCH_WORK // (settings.layers * settings.width**2))
+    microbatches = -(-largest_shard // max(1, min(rows, MAX_MICROBATCH_ROWS) // settings.context))
     return -(-largest_shard // microbatches)
 
 
