@@ -42,7 +42,7 @@ def time_first_steps(texts: list[str], limit: str, rounds: int) -> None:
             options, waits = [*shlex.split(text), "--time", limit, "--tokens", tokens], []
             for _ in range(rounds):
                 cache = new_folder()
-                shutil.copytree(code_folder(), cache / code_folder().name)
+                shutil.copytree(code_folder(), cache / "compiled")
                 waits.append([first_step_seconds(options, str(cache)) for _ in range(2)])
                 shutil.rmtree(cache)
             row(

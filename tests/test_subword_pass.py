@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from processes import flip_bit
 
-from distgpt.data import subword_pass
+from distgpt.data import subword_pass, word_cache
 from distgpt.data.corpus import in_subwords, learn_tokens, prepare, prepare_for_scoring
 from distgpt.data.options import TextOptions
 
@@ -36,7 +36,7 @@ def test_each_document_gets_the_tokens_of_its_whole_text(
     (tmp_path / "text.txt").write_text("".join(parts).replace("\ufffe", "\ufffe" * lines), encoding="utf-8")
     monkeypatch.setattr(subword_pass, "usable_cores", lambda: threads)
     monkeypatch.setattr(subword_pass, "BLOCK", 100)
-    monkeypatch.setattr(subword_pass, "MAX_CACHED", 1000)
+    monkeypatch.setattr(word_cache, "SLOT_BITS", 6)
     characters = prepare([tmp_path / "text.txt"], TextOptions(lines=lines), cache)
     vocabulary = learn_tokens(characters, 600).vocabulary
     corpus = in_subwords(characters, vocabulary)
@@ -95,17 +95,20 @@ def test_no_character_is_unknown_in_scoring(sentences, tmp_path, cache):
     assert (spelled(stream, vocabulary), unknown) == (["猫😀\n"], 0)
 
 
-def test_memory_does_not_grow_with_the_text(tmp_path, cache, monkeypatch):
-    for name, value in {"SAMPLE": 20_000, "BLOCK": 2000, "MAX_CACHED": 10_000}.items():
+def test_memory_does_not_grow_with_the_text(sentences, tmp_path, cache, monkeypatch):
+    for name, value in {"SAMPLE": 20_000, "BLOCK": 2000}.items():
         monkeypatch.setattr(subword_pass, name, value)
     monkeypatch.setattr(subword_pass, "usable_cores", lambda: 2)
+    monkeypatch.setattr(word_cache, "SLOT_BITS", 12)
     letters = bytes(b" abcdefg"[byte % 8] for byte in range(256))
-    (tmp_path / "text.txt").write_bytes(random.Random(0).randbytes(2_000_000).translate(letters))
+    (tmp_path / "text.txt").write_bytes(random.Random(0).randbytes(1_200_000).translate(letters))
     characters = prepare([tmp_path / "text.txt"], TextOptions(), cache)
-    learn_tokens(characters, 300)  # This loads the library.
+    in_subwords(
+        prepare([sentences], TextOptions(), cache), learn_tokens(characters, 300)[0]
+    )  # for the imports
     tracemalloc.start()
     try:
         corpus = in_subwords(characters, learn_tokens(characters, 400).vocabulary)
-        assert tracemalloc.get_traced_memory()[1] < 1_500_000 < corpus.train.path.stat().st_size
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000 < corpus.train.path.stat().st_size
     finally:
         tracemalloc.stop()

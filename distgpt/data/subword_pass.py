@@ -3,25 +3,26 @@
 import math
 import re
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, count, islice, pairwise
+from functools import partial
+from itertools import chain
 from threading import Lock
 from typing import BinaryIO, NamedTuple
 
-from distgpt.data.bpe import FIRST_LEARNT, PIECE
+from distgpt.data.bpe import PIECE
 from distgpt.data.cache import Entry, name_for
 from distgpt.data.stream import BOS_SIGN, EOS_SIGN, Stream
 from distgpt.data.subwords import learn_subwords
 from distgpt.data.vocabulary import Vocabulary
+from distgpt.data.word_cache import WordCache
 from distgpt.system.machine import usable_cores
 
 SAMPLE = 4_000_000  # characters that tokens are learnt from
 MEASURED = 250_000  # characters of that sample, on which `Learnt.saving` is measured
 BLOCK = 1 << 17  # characters that a thread encodes at once
 BLOCKS_AHEAD = 8  # for each thread, so that the quick one need not wait for the others
-MAX_CACHED = 1 << 21  # characters of words
 
 _MARKER = re.compile(f"([{BOS_SIGN}{EOS_SIGN}])")
 
@@ -65,14 +66,15 @@ def _sample(stream: Stream, characters: Vocabulary) -> Iterator[str]:
 def encode_stream(stream: Stream, characters: Vocabulary, subwords: Vocabulary, file: BinaryIO) -> None:
     """On all cores. Both ways of encoding a block give the same ids, so it does not matter which it gets.
 
-    Looking words up is the quicker way by far, but it holds the GIL. So one thread at a time does that, and
-    the others run sentencepiece, which releases it.
+    Looking words up is the quicker way by far, but it often holds the GIL. So one thread at a time does that,
+    and the others run sentencepiece, which releases it.
     """
-    words, has_words, threads = WordCache(subwords), Lock(), usable_cores()
+    encode_each = partial(_encode_each, subwords=subwords)
+    words, has_words, threads = WordCache(subwords, encode_each), Lock(), usable_cores()
 
     def encode(block: str) -> bytes:
         if not has_words.acquire(blocking=False):
-            return b"".join(_encode_each(_MARKER.split(block), subwords))
+            return b"".join(encode_each(_MARKER.split(block)))
         try:
             return words.encode(block)
         finally:
@@ -88,40 +90,3 @@ def _encode_each(texts: list[str], subwords: Vocabulary) -> list[bytes]:
     markers = {BOS_SIGN: array("H", [subwords.bos]), EOS_SIGN: array("H", [subwords.eos])}
     encoded = iter(subwords.encode_many([text for text in texts if text not in markers], threads=1))
     return [(markers.get(text) or next(encoded)).tobytes() for text in texts]
-
-
-class WordCache:
-    """Encodes each word only once, as most words of a text have occurred before."""
-
-    def __init__(self, subwords: Vocabulary) -> None:
-        self._subwords, self._word = subwords, _word_pattern(subwords)
-        self._clear()
-
-    def _clear(self) -> None:
-        self._numbers = defaultdict[str, int](count().__next__)  # A new word gets the next number.
-        self._encoded: list[str] = []  # by number. In Latin-1, because `str` joins faster than `bytes`.
-        self._size = 0
-
-    def encode(self, text: str) -> bytes:
-        if self._size > MAX_CACHED:
-            self._clear()
-        numbers = list(map(self._numbers.__getitem__, self._word.findall(text)))
-        new = list(islice(reversed(self._numbers), len(self._numbers) - len(self._encoded)))[::-1]
-        self._encoded += (ids.decode("latin-1") for ids in _encode_each(new, self._subwords))
-        self._size += sum(map(len, new))
-        return "".join(map(self._encoded.__getitem__, numbers)).encode("latin-1")
-
-
-def _word_pattern(subwords: Vocabulary) -> re.Pattern[str]:
-    """Matches a marker, or some letters with all that stands before them. No token spans two matches.
-
-    That holds because whatever follows a letter within some token counts as a letter too.
-    """
-    learnt = subwords.tokens[FIRST_LEARNT:]
-    neighbours = {pair for token in learnt for pair in pairwise(token)}
-    letters = {"a", *filter(str.isalpha, "".join(learnt))}
-    while more := {second for first, second in neighbours if first in letters} - letters:
-        letters |= more
-    markers = BOS_SIGN + EOS_SIGN
-    listed = re.escape("".join(sorted(letters.difference(markers))))
-    return re.compile(f"[^{listed}{markers}]++[{listed}]*+|[{listed}]++|[{markers}]")
