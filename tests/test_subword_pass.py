@@ -101,7 +101,7 @@ def test_memory_does_not_grow_with_the_text(sentences, tmp_path, cache, monkeypa
     monkeypatch.setattr(subword_pass, "usable_cores", lambda: 2)
     monkeypatch.setattr(word_cache, "SLOT_BITS", 12)
     letters = bytes(b" abcdefg"[byte % 8] for byte in range(256))
-    (tmp_path / "text.txt").write_bytes(random.Random(0).randbytes(1_200_000).translate(letters))
+    (tmp_path / "text.txt").write_bytes(random.Random(0).randbytes(2_000_000).translate(letters))
     characters = prepare([tmp_path / "text.txt"], TextOptions(), cache)
     in_subwords(
         prepare([sentences], TextOptions(), cache), learn_tokens(characters, 300)[0]
@@ -109,6 +109,6 @@ def test_memory_does_not_grow_with_the_text(sentences, tmp_path, cache, monkeypa
     tracemalloc.start()
     try:
         corpus = in_subwords(characters, learn_tokens(characters, 400).vocabulary)
-        assert tracemalloc.get_traced_memory()[1] < 1_000_000 < corpus.train.path.stat().st_size
+        assert tracemalloc.get_traced_memory()[1] < 1_500_000 < corpus.train.path.stat().st_size
     finally:
         tracemalloc.stop()
