@@ -14,6 +14,7 @@ from distgpt.errors import NoRoomError
 from distgpt.model.parameters import parameter_count
 from distgpt.startup.choosing import choose
 from distgpt.startup.sizes import PRESETS
+from distgpt.startup.tokens import subword_count
 from distgpt.training.job import memory_needed
 
 VOCABULARY = Vocabulary.of("".join(map(chr, range(32, 127))))
@@ -85,6 +86,17 @@ def test_more_time_or_text_never_gives_a_smaller_model(corpus):
     for line in (*table, *map(list, zip(*table, strict=True))):
         assert line == sorted(line)
     assert table[-1][-1] > 100 * table[-1][0]
+
+
+def test_more_time_or_text_gives_more_sub_words(corpus):
+    def count(text, time):
+        return subword_count({"data": ("text",), "workers": 2, "time": time}, corpus(text), 2, FAST)
+
+    for counts in (
+        [count(10**9, time) for time in (5, 60, 600, 8 * HOUR)],
+        [count(text, 10) for text in (200_000, 10**6, 10**8)],
+    ):
+        assert counts == sorted(counts) and counts[0] < counts[-1]
 
 
 def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus):

@@ -103,9 +103,8 @@ def test_memory_does_not_grow_with_the_text(sentences, tmp_path, cache, monkeypa
     letters = bytes(b" abcdefg"[byte % 8] for byte in range(256))
     (tmp_path / "text.txt").write_bytes(random.Random(0).randbytes(2_000_000).translate(letters))
     characters = prepare([tmp_path / "text.txt"], TextOptions(), cache)
-    in_subwords(
-        prepare([sentences], TextOptions(), cache), learn_tokens(characters, 300)[0]
-    )  # for the imports
+    small = prepare([sentences], TextOptions(), cache)
+    in_subwords(small, learn_tokens(small, 300).vocabulary)  # This loads the libraries.
     tracemalloc.start()
     try:
         corpus = in_subwords(characters, learn_tokens(characters, 400).vocabulary)

@@ -113,11 +113,29 @@ def test_a_file_of_options_asks_for_more_tokens_than_the_text_has(sentences, tmp
 
 
 @pytest.mark.usefixtures("steady")
-def test_auto_gives_more_tokens_to_more_time_and_says_so(book):
-    short, long = (api.dry_run(book, time=time) for time in (1, 30))
-    assert 512 <= short.settings.tokens < long.settings.tokens
-    assert f"Chosen:  --tokens {long.settings.tokens} --layers" in str(long)
-    assert api.dry_run(book).settings.tokens == long.settings.tokens
+def test_auto_chooses_sub_words_for_a_book_and_says_so(book):
+    timed = api.dry_run(book, time=30)
+    assert f"Chosen:  --tokens {timed.settings.tokens} --layers" in str(timed) and "Tokens:" in str(timed)
+    assert api.dry_run(book).settings.tokens == timed.settings.tokens >= 1024
+
+
+@pytest.mark.usefixtures("steady")
+def test_the_head_is_fast_only_for_a_few_passes(book):
+    few, many = (api.dry_run(book, time=time).settings for time in (3, 60))
+    assert few.fast_head and not few.dropout
+    assert many.tokens != "chars" and many.dropout and not many.fast_head
+
+
+def test_a_fast_head_moves_at_the_embeddings_rate(sentences, tmp_path):
+    """Adam's first step moves each weight by its learning rate."""
+    heads = []
+    for options in ({"lr": 1e-30}, {"lr": 0.01}, {"lr": 0.01, "fast_head": True}):
+        options |= {"lr_min": options["lr"], "warmup": 0, "weight_decay": 0, "embedding_rate": 3}
+        run = api.train(sentences, **SMALL, **options, steps=1, run=tmp_path / str(len(heads)))
+        heads.append(api.load(run).model.weights.head.data)
+    first, *moved = heads
+    steps = [max(abs(a - b) for a, b in zip(head, first, strict=True)) for head in moved]
+    assert steps == pytest.approx([0.01, 0.03], rel=0.01)
 
 
 @pytest.mark.usefixtures("steady")
