@@ -57,3 +57,15 @@ def test_one_layer_and_one_head_give_one_map(lines_run):
     drawn = distgpt(*words, "--layer", 1, "--head", 0).stdout
     assert drawn.count("layer") == 1 and "layer 1, head 0" in drawn
     assert "--layer must be a whole number from 0 to 1" in distgpt(*words, "--layer", 2, status=2).stderr
+
+
+def test_long_labels_head_their_columns_downwards():
+    lines = drawing("title", [[1, 0], [0, 1]], ["a", "·the"], 1)
+    assert [line.rstrip() for line in lines[1:]] == [
+        "      ·",
+        "      t",
+        "      h",
+        "     ae",
+        "a    █",
+        "·the ·█",
+    ]

@@ -157,10 +157,9 @@ def test_the_terminal_shows_each_tokens_text(subword_lines_run):
     model, prompt = api.load(subword_lines_run), "O gato\x1b[2J é 猫"
     assert model.attention(prompt).tokens[-3:] == ["<0xE7>", "<0x8C>", "<0xAB>"]
     drawn = distgpt("attention", subword_lines_run, "--prompt", prompt, "--layer", 0, "--head", 0).stdout
-    rows = [line.split()[0] for line in drawn.splitlines()[5:]]
+    rows = [line.split()[0] for line in drawn.splitlines()[-len(model.opening(prompt)[1]) :]]
     assert "".join(rows) == "^O·gato\ufffd[2J·é·<0xE7><0x8C><0xAB>"
 
     listed = distgpt("predict", subword_lines_run, "--prompt", "O gato co", "--top", 0).stdout
     first = model.predict("O gato co")[0]
-    assert listed.startswith(repr(first.token)) and "\x1b" not in listed
-    assert first.overlap and listed.splitlines()[0].endswith(f" in {first.overlap + first.token!r}")
+    assert listed.startswith(f"{first.token!r} in {first.overlap + first.token!r}") and "\x1b" not in listed

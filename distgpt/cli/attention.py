@@ -48,12 +48,9 @@ def margin_for(labels: list[str]) -> int:
 
 def drawing(title: str, weights: Map, labels: list[str], cell: int) -> list[str]:
     """Lines of one width, so that several maps can stand side by side."""
-    margin = margin_for(labels)
-    # A column has room for only the start of its token, which says more without the space before a word.
-    lines = [
-        title,
-        " " * margin + "".join(set_cell_size(label.lstrip("·") or label, cell) for label in labels),
-    ]
+    margin, height = margin_for(labels), max(map(len, labels))
+    downwards = zip(*(label.rjust(height) for label in labels), strict=True)  # as the columns are narrow
+    lines = [title, *(" " * margin + "".join(set_cell_size(c, cell) for c in line) for line in downwards)]
     for query, row in enumerate(weights):
         shades = "".join(SHADES[bisect.bisect(LIMITS, weight)] * cell for weight in row[: query + 1])
         lines.append(set_cell_size(labels[query], margin) + shades)

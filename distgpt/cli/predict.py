@@ -6,6 +6,7 @@ from distgpt.cli.commands import model_of
 from distgpt.cli.output import show, show_json
 from distgpt.cli.wrapping import width_of
 from distgpt.data.vocabulary import BOS, EOS
+from distgpt.inference.prediction import Prediction
 
 BAR_COLUMNS = 50  # for a probability of 1
 EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -16,13 +17,17 @@ def predict(arguments: argparse.Namespace) -> None:
     if arguments.json:
         show_json({"next": [vars(one) for one in predictions]})
         return
-    # Quotes and escapes make a space or a newline visible.
-    labels = [one.token if one.token in (BOS, EOS) else repr(one.token) for one in predictions]
+    labels = list(map(label_of, predictions))
     widest = max(map(width_of, labels))
     for label, one in zip(labels, predictions, strict=True):
         padding = " " * (widest - width_of(label))
-        whole = f" in {one.overlap + one.token!r}" if one.overlap else ""
-        show(f"{label}{padding} {one.probability:7.2%} {bar(one.probability)}".rstrip() + whole)
+        show(f"{label}{padding} {one.probability:7.2%} {bar(one.probability)}".rstrip())
+
+
+def label_of(one: Prediction) -> str:
+    """Quotes and escapes make a space or a newline visible."""
+    text = one.token if one.token in (BOS, EOS) else repr(one.token)
+    return f"{text} in {one.overlap + one.token!r}" if one.overlap else text
 
 
 def bar(probability: float) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from distgpt.data.bpe import BYTE_TOKENS, FIRST_LEARNT, MARKER_COUNT, PIECE, SPACE, BytePairEncoder
@@ -144,7 +145,8 @@ class Vocabulary:
         """As `encode` for each text, in 16 bits. Sub-words are found on all cores, also within one text."""
         if self.is_subword:
             return self._encoder.encode(texts, threads or usable_cores())
-        return [array("H", self.encode(text)) for text in texts]
+        ids = array("H", self.encode("".join(texts)))  # Quicker than a call for each short text.
+        return [ids[start:stop] for start, stop in pairwise(accumulate(map(len, texts), initial=0))]
 
     def pieces(self, chunks: Iterable[str], size: int = PIECE) -> Iterator[str]:
         """One text that arrives in chunks, cut anew so that its pieces can be encoded apart."""

@@ -90,7 +90,8 @@ class TextScorer(Scorer):
     def score_all(self, texts: list[str], abandoned: threading.Event) -> list[Score]:
         opening, closing, ends_with_newline, first_log_probs = self.framing
         context, vocabulary = self.model.shape.context, self.vocabulary
-        unknown = [vocabulary.unknown_in(text) for text in texts]
+        has_unknown = vocabulary.unknown_in("".join(texts))  # Seldom, and one check is quicker than many.
+        unknown = [vocabulary.unknown_in(text) if has_unknown else 0 for text in texts]
         scored = [text for text, count in zip(texts, unknown, strict=True) if text and not count]
         if ends_with_newline:
             scored = [text.removesuffix("\n") + "\n" for text in scored]
