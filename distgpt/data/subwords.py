@@ -10,11 +10,11 @@ from collections.abc import Iterable
 import sentencepiece
 
 from distgpt.data.bpe import BYTE_TOKENS, FIRST_LEARNT, PIECE, SPACE
-from distgpt.data.vocabulary import BOS, EOS, MAX_TOKENS, SURROGATE, Vocabulary
+from distgpt.data.vocabulary import BOS, EOS, SURROGATE, Vocabulary
 from distgpt.errors import InputError
+from distgpt.settings import MAX_TOKENS, MIN_SUBWORDS
 from distgpt.system.machine import usable_cores
 
-MIN_SUBWORDS = 300  # The markers and the bytes take 258 places.
 ALPHABET_SHARE = 0.75  # of the other places, at most, go to single characters
 RARITY = 50  # A character that is this many times rarer than the average token is spelled in bytes.
 

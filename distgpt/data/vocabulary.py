@@ -11,12 +11,12 @@ from typing import Any
 
 from distgpt.data.bpe import BYTE_TOKENS, FIRST_LEARNT, MARKER_COUNT, PIECE, SPACE, BytePairEncoder
 from distgpt.errors import InputError
+from distgpt.settings import MAX_TOKENS
 from distgpt.system.machine import usable_cores
 
 # No text is encoded as these two, even if it spells them.
 BOS = "<BOS>"
 EOS = "<EOS>"
-MAX_TOKENS = 65_535  # Ids are stored in 16 bits.
 LONGEST_SUBWORD = 64  # characters
 SURROGATE = re.compile("[\ud800-\udfff]")  # Python can hold one, but it is no character and has no UTF-8.
 

@@ -76,9 +76,7 @@ class Decoder:
             for sequence, token in zip(active, tokens, strict=True):
                 window = self.windows[sequence]
                 window.append(token)
-                if (
-                    len(window) > context
-                ):  # Drop the oldest quarter, and compute the rest at its new positions.
+                if len(window) > context:  # Drop the oldest quarter. The rest moves, so it is read again.
                     del window[: max(1, context // 4)]
                     self.cached[sequence] = 0
             yield zip(active, tokens, strict=True)

@@ -20,23 +20,17 @@ def possible_starts(description: Description, prompt: str, tokens: list[int]) ->
     opening = [vocabulary.bos] if description.starts_at_bos else []
     for overlap, allowed in _reaching_past(vocabulary, prompt).items():
         starts.append(Start([*opening, *vocabulary.encode(prompt.removesuffix(overlap))], overlap, allowed))
-    if not shared_length(
-        start.tokens for start in starts
-    ):  # Their first tokens can be compared only if they follow something.
+    if not _shared(starts):  # Their first tokens can be compared only if they follow something.
         starts = [start._replace(tokens=[line_break(vocabulary), *start.tokens]) for start in starts]
     # All lose the same tokens to fit the context, so that the model reads what they share only once.
     excess = max(len(start.tokens) for start in starts) - description.shape.context
-    dropped = max(0, min(excess, shared_length(start.tokens for start in starts) - 1))
+    dropped = max(0, min(excess, _shared(starts) - 1))
     return [start._replace(tokens=start.tokens[dropped:]) for start in starts]
 
 
 def weigh_starts(decoder: Decoder, starts: list[Start]) -> list[dict[int, float]]:
     """For each start and each token that it allows, the log-probability of both, given the prompt."""
-    after, shared, weighed = (
-        cache(decoder.log_probs_after),
-        shared_length(start.tokens for start in starts),
-        [],
-    )
+    after, shared, weighed = cache(decoder.log_probs_after), _shared(starts), []
     for start in starts:
         tokens = tuple(start.tokens)
         path = sum(after(tokens[:place])[tokens[place]] for place in range(shared, len(tokens)))
@@ -56,3 +50,7 @@ def _reaching_past(vocabulary: Vocabulary, prompt: str) -> dict[str, list[int]]:
                     if prompt.endswith(text[:size]):
                         found.setdefault(text[:size], []).append(token)
     return found
+
+
+def _shared(starts: list[Start]) -> int:
+    return shared_length(start.tokens for start in starts)
