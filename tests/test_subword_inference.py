@@ -12,6 +12,7 @@ from test_eval import loss_by_pytorch
 from trained_runs import QUICK, documents_of, twin_of
 
 import distgpt as api
+from distgpt.data.bpe import FIRST_LEARNT
 from distgpt.inference import parallel
 from distgpt.inference.sample_text import SampleText
 from distgpt.runs.journal import read_history
@@ -71,19 +72,22 @@ def test_a_prompt_may_end_anywhere_in_a_word(subword_run, sentences):
 def test_predictions_multiply_to_the_score_where_a_token_must_end(name, request):
     model, checked = api.load(request.getfixturevalue(name)), 0
     tokens = [
-        model.vocabulary.names[token] for token in model.vocabulary.encode("Ontem a menina comeu o bolo")
+        model.vocabulary.names[token]
+        for token in model.vocabulary.encode("Ontem a menina comeu o bolo.\nA irmã não leu a carta")
     ]
-    prompts = list(accumulate(tokens))
+    prompts, learnt = list(accumulate(tokens)), model.vocabulary.tokens[FIRST_LEARNT:]
+    beginnings = tuple(token[:size] for token in learnt for size in range(1, len(token)))
     for prompt, token in zip(prompts, tokens[1:], strict=False):
         predictions = model.predict(prompt, top=0)
-        if not any(one.overlap for one in predictions):
+        # One letter's entry also has the probability of its byte token.
+        if len(token) > 1 and not prompt.endswith(beginnings):
             log_probs = [score.log_prob for score in model.score([prompt, prompt + token])]
             if model.settings.lines:  # Each score includes its <EOS>.
                 for i, text in enumerate([prompt, prompt + token]):
                     tail = twin_of(model).logits(model.opening(text)[1])[-1].log_softmax(0)
                     log_probs[i] -= tail[model.vocabulary.eos].item()
             probability = next(one.probability for one in predictions if one.token == token)
-            assert math.log(probability) == pytest.approx(log_probs[1] - log_probs[0], abs=1e-3)
+            assert math.log(probability) == pytest.approx(log_probs[1] - log_probs[0], abs=1e-4)
             checked += 1
     assert checked >= 2
 
