@@ -130,7 +130,17 @@ class Settings:
         int, "the most worker processes (default: the usable physical cores)", low=1, high=1024
     )
     shards: int = machine(
-        int, "parts of each batch (default: the workers, at most the batch)", low=1, high=65_536
+        int,
+        "parts of each batch (default: a few more than the workers, at most the batch)",
+        low=1,
+        high=65_536,
+    )
+    microbatch: int = machine(
+        int, "the most windows that a worker computes at once; 0: as suits the cache", 0
+    )
+    ranks: int = machine(int, "the most ranks of a cluster that train; 0: all (default: all that help)", 0)
+    wire: str = machine(
+        str, "how gradients cross a cluster's network", "int8", choices=("int16", "int8", "int4")
     )
     engine: str = machine(str, "compiled by Numba, or the bare interpreter", "compiled", choices=ENGINES)
     precision: str = machine(
@@ -167,6 +177,10 @@ class Settings:
     @property
     def step_tokens(self) -> int:
         return self.batch * self.context
+
+    @property
+    def wire_bits(self) -> int:
+        return int(self.wire.removeprefix("int"))
 
     def shape(self, vocabulary: int) -> Shape:
         return Shape(ARCHITECTURES[self.arch], self.layers, self.heads, self.width, self.context, vocabulary)

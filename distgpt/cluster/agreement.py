@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from distgpt.cluster.ranks import Ranks
+from distgpt.cluster.ranks import Network, Ranks
 from distgpt.errors import InputError
 from distgpt.options import with_option
 from distgpt.system.caching import source_digest
+from distgpt.system.machine import usable_cores
 
 # These options may differ from rank to rank. The text itself is compared once it has been read.
 PER_RANK = ("workers", "data", "val_data")
@@ -20,30 +21,45 @@ class Request(NamedTuple):
     program: str
     options: dict[str, Any]
     workers: int
+    cores: int
+
+
+class Hardware(NamedTuple):
+    """What a run is chosen for. The workers and cores are of the rank that has the fewest."""
+
+    ranks: int
+    workers: int
+    cores: int
+    network: Network = Network()
+
+
+def own_cores(ranks: Ranks) -> int:
+    return max(1, usable_cores() // ranks.neighbours)
 
 
 def agree_on_run[Proposal, Result](
     ranks: Ranks,
     options: dict[str, Any],
-    workers: int,
-    propose: Callable[[int], Proposal],
+    propose: Callable[[Hardware], Proposal],
     accept: Callable[[Proposal], None],
     confirm: Callable[[], Result],
 ) -> Result:
     """Every rank calls this. If one of the functions raises on one rank, the call raises on all.
 
-    1. All compare their program and options.
-    2. The leader `propose`s a run, given the fewest workers that any rank has.
+    1. All compare their program and options, and time the network.
+    2. The leader `propose`s a run for their hardware.
     3. The others `accept` it, or refuse, as when their text differs.
     4. Only then does the leader `confirm` it, which may write its folder. All get the result.
     """
     common = {name: value for name, value in options.items() if name not in PER_RANK}
-    requests = ranks.all_gather(Request(_program() if ranks.place.ranks > 1 else "", common, workers))
+    program, cores = _program() if ranks.place.ranks > 1 else "", own_cores(ranks)
+    requests = ranks.all_gather(Request(program, common, options.get("workers", cores), cores))
     for rank, request in enumerate(requests):
         _require_same(ranks.name(rank), request, requests[0])
 
-    fewest_workers = min(request.workers for request in requests)
-    proposal = ranks.all_gather(propose(fewest_workers) if ranks.is_leader else None)[0]
+    workers, cores = min(request.workers for request in requests), min(request.cores for request in requests)
+    hardware = Hardware(len(requests), workers, cores, ranks.measure_network())
+    proposal = ranks.all_gather(propose(hardware) if ranks.is_leader else None)[0]
 
     if not ranks.is_leader:
         accept(cast(Proposal, proposal))

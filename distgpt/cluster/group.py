@@ -7,15 +7,21 @@ moves except right after a round, so nobody is ever left waiting for a rank that
 import contextlib
 import pickle
 import socket
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from distgpt.cluster.link import Link
-from distgpt.cluster.ranks import Place, Ranks
+from distgpt.cluster.ranks import Network, Place, Ranks
 from distgpt.errors import DistgptError, InputError, RankLostError, StoppedError
 from distgpt.model.matrix import Floats
 from distgpt.system import linux
+
+PROBE_BYTES = (1 << 18, 1 << 20, 1 << 22, 1 << 24)
+PROBE_SECONDS = 0.1  # A link may pass a shorter burst faster than it can go on.
 
 
 class Message(NamedTuple):
@@ -29,6 +35,7 @@ class Message(NamedTuple):
 class Group(Ranks):
     def __init__(self, link: Link) -> None:
         self.link, self.place = link, Place(link.rank, link.size)
+        link.watch_this_thread()
         self._failed = False  # whether all know of a failure
         self._notes: list[tuple[str, str]] = []
         self._receive: Callable[[str, str], None] = lambda kind, text: None
@@ -51,25 +58,40 @@ class Group(Ranks):
     def joined[T](self, values: list[T]) -> list[T]:
         return [value for some in self.all_gather(values) for value in some]
 
-    def exchange(self, vector: Floats | None, inbox: Sequence[Floats]) -> None:
-        self._transfer({} if vector is None else self._ranges(vector), dict(enumerate(inbox)))
-
-    def publish(self, vector: Floats) -> None:
-        theirs = self._ranges(vector)
-        ours = theirs.pop(self.place.rank)
-        self._transfer(dict.fromkeys(theirs, ours), theirs)
-
-    def collect(self, vector: Floats) -> None:
-        theirs = self._ranges(vector)
-        ours = theirs.pop(self.place.rank)
-        self._transfer(*(({}, theirs) if self.is_leader else ({0: ours}, {})))
-
     def broadcast(self, vector: Floats) -> None:
-        """Each gets its own range and publishes it, so the leader sends the vector twice at most."""
-        theirs = self._ranges(vector)
-        ours = theirs.pop(self.place.rank)
-        self._transfer(*((theirs, {}) if self.is_leader else ({}, {0: ours})))
-        self.publish(vector)
+        self.barrier()
+        self.link.broadcast(vector)
+
+    def measure_network(self) -> Network:
+        """All send to all, as in a step, and ever more until that takes long enough to time."""
+        others = [rank for rank in range(self.place.ranks) if rank != self.place.rank]
+        for total in PROBE_BYTES:
+            out, *rooms = (memoryview(bytearray(total // len(others))) for _ in range(self.place.ranks))
+            self.barrier()
+            began = time.perf_counter()
+            requests = [self.receive(room, rank, 0) for room, rank in zip(rooms, others, strict=True)]
+            requests += [self.send(out, rank, 0) for rank in others]
+            self.link.wait_until(partial(self.have_completed, requests))
+            if (
+                seconds := max(self.all_gather(time.perf_counter() - began))
+            ) > PROBE_SECONDS and total > PROBE_BYTES[0]:
+                break
+        ends = [self.all_gather(time.perf_counter())[0] for _ in range(10)]
+        return Network(total / seconds, statistics.median(after - before for before, after in pairwise(ends)))
+
+    def send(self, message: memoryview, rank: int, tag: int) -> Any:
+        return self.link.start(self.link.world.Isend, message, rank, tag)
+
+    def receive(self, room: memoryview, rank: int, tag: int) -> Any:
+        return self.link.start(self.link.world.Irecv, room, rank, tag)
+
+    def have_completed(self, requests: list[Any]) -> bool:
+        return self.link.have_completed(requests)
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        began = time.perf_counter()
+        self.link.wait_until(is_done)
+        self._waited += time.perf_counter() - began
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -116,9 +138,6 @@ class Group(Ranks):
         while self.is_leader and self._notes:
             self._receive(*self._notes.pop(0))
 
-    def _ranges(self, vector: Floats) -> dict[int, Floats]:
-        return {place.rank: vector[place.owned(len(vector))] for place in self.place.everyone()}
-
     def _round(self, value: Any, failure: DistgptError | None) -> list[Message]:
         began = time.perf_counter()
         notes = [] if self.is_leader else self._notes
@@ -132,12 +151,6 @@ class Group(Ranks):
         self.network_seconds += min(message.waited for message in messages)
         self._waited = time.perf_counter() - began
         return messages
-
-    def _transfer(self, sends: dict[int, Floats], receives: dict[int, Floats]) -> None:
-        self.barrier()
-        began = time.perf_counter()
-        self.link.transfer(sends, receives)
-        self._waited += time.perf_counter() - began
 
     def _first_failure(self, messages: list[Message]) -> DistgptError | None:
         """The same for all. A fault comes before a mere request to stop."""

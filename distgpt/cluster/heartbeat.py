@@ -3,7 +3,10 @@
 import threading
 from typing import Any
 
-ALIVE, LEAVING = b"+", b"-"
+from distgpt.system import linux
+
+ALIVE, STUCK, LEAVING = b"+", b"?", b"-"
+STUCK_TIMEOUTS = 10  # A rank is stuck when its thread has not run for so many timeouts.
 
 
 class Heartbeat:
@@ -12,10 +15,17 @@ class Heartbeat:
         others = [rank for rank in range(world.Get_size()) if rank != world.Get_rank()]
         self.leaving = False
         self.left: frozenset[int] = frozenset()
+        self.stuck: frozenset[int] = frozenset()
+        self.watch_this_thread()
         self._silence = dict.fromkeys(others, 0.0)
         self._heard = {rank: bytearray(1) for rank in others}
         self._receiving = {rank: world.Irecv(self._heard[rank], rank) for rank in others}
         self._sending = dict.fromkeys(others, (mpi.REQUEST_NULL, ALIVE))  # until it knows that we leave
+
+    def watch_this_thread(self) -> None:
+        """Even while it waits for workers or for other ranks, it runs several times a second."""
+        self._cpu_time, self._blocked = linux.thread_clock(), 0.0
+        self._used = self._cpu_time()
 
     def is_over(self) -> bool:
         """Whether all have announced their exit, or a Python caller has ended MPI itself."""
@@ -26,6 +36,8 @@ class Heartbeat:
 
         Silence is summed from the `seconds` between beats, so suspending the whole job causes no timeout.
         """
+        before, self._used = self._used, self._cpu_time()
+        self._blocked = self._blocked + seconds if before is not None and before == self._used else 0.0
         if self.lock.acquire(timeout=1):  # Otherwise a call to MPI is stuck, and we hear nothing.
             try:
                 self._send(again=seconds > 0)
@@ -45,13 +57,15 @@ class Heartbeat:
             if word == LEAVING:
                 del self._sending[rank]
             elif again or self.leaving:
-                word = LEAVING if self.leaving else ALIVE
+                is_stuck = self._blocked >= STUCK_TIMEOUTS * self.timeout
+                word = LEAVING if self.leaving else STUCK if is_stuck else ALIVE
                 self._sending[rank] = self.world.Isend(word, rank), word
 
     def _listen(self) -> None:
         for rank in list(self._receiving):
             while self._receiving[rank].Test():
                 self._silence[rank] = 0.0
+                self.stuck = self.stuck | {rank} if self._heard[rank] == STUCK else self.stuck - {rank}
                 if self._heard[rank] == LEAVING:
                     del self._receiving[rank]
                     self.left |= {rank}

@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from distgpt.cluster.heartbeat import Heartbeat
+from distgpt.cluster.heartbeat import STUCK_TIMEOUTS, Heartbeat
 from distgpt.errors import RankLostError
 from distgpt.model.matrix import Floats
+from distgpt.system.formatting import format_duration
 
 FIRST_MESSAGE_BYTES = 512  # Most messages fit, and so need no second all-gather.
 LENGTH = struct.Struct("<Q")
@@ -37,9 +38,12 @@ class Link:
         self._heartbeat = Heartbeat(mpi, mpi.COMM_WORLD.Dup(), self._lock, timeout)
         self._loss: str | None = None
         self._given_up = threading.Event()
-        self._in_flight: Any = None  # MPI may write to these buffers even after we have given up.
+        self._in_flight: list[Any] = []  # MPI may write to these buffers even after we have given up.
         threading.Thread(target=self._watch, daemon=True).start()
         atexit.register(self._leave)
+
+    def watch_this_thread(self) -> None:
+        self._heartbeat.watch_this_thread()
 
     def name(self, rank: int) -> str:
         return f"Rank {rank} on {self.hosts[rank]}" if self.hosts else f"Rank {rank}"
@@ -54,47 +58,51 @@ class Link:
 
     def _all_gather(self, message: bytes, size: int) -> list[bytes]:
         ours, everyone = message[:size].ljust(size), bytearray(size * self.size)
-        self._complete(lambda: [self.world.Iallgather(ours, everyone)], BURST_SECONDS)
+        self._complete(self.start(self.world.Iallgather, ours, everyone), BURST_SECONDS)
         return [bytes(everyone[start : start + size]) for start in range(0, len(everyone), size)]
 
-    def transfer(self, sends: dict[int, Floats], receives: dict[int, Floats]) -> None:
-        """Both are by rank. Each rank begins with its successor, so that not all send to one at once."""
-        order = [(self.rank + distance) % self.size for distance in range(1, self.size + 1)]
+    def broadcast(self, vector: Floats) -> None:
+        self._complete(self.start(self.world.Ibcast, vector), TRANSFER_BURST_SECONDS)
 
-        def start() -> list[Any]:
-            incoming = [self.world.Irecv(buffer, rank) for rank, buffer in receives.items() if len(buffer)]
-            return incoming + [self.world.Isend(sends[rank], rank) for rank in order if sends.get(rank)]
+    def _complete(self, request: Any, burst: float) -> None:
+        self.wait_until(lambda: self.have_completed([request]), burst)
 
-        self._complete(start, TRANSFER_BURST_SECONDS)
+    def start(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns the request that one of MPI's nonblocking calls makes."""
+        request = self._call(call, *arguments)
+        self._in_flight.append((request, arguments))
+        return request
 
-    def _complete(self, start: Callable[[], list[Any]], burst: float) -> None:
+    def have_completed(self, requests: list[Any]) -> bool:
+        return bool(self._call(self.mpi.Request.Testall, requests))
+
+    def wait_until(self, is_done: Callable[[], bool], burst: float = TRANSFER_BURST_SECONDS) -> None:
+        """`is_done` must poll, and by then all requests must have completed."""
         began, since_exit = time.perf_counter(), 0.0
-        try:
-            self._check()
-            with self._lock:
-                requests = start()
-            self._in_flight = start, requests
-            while not self._poll(requests, burst):
-                self._check()
+        until = began + burst
+        while not is_done():
+            if time.perf_counter() > until:
                 sleep = min(max(MIN_SLEEP, SLEEP_FRACTION * (time.perf_counter() - began)), MAX_SLEEP)
                 time.sleep(sleep)
-                since_exit += sleep * bool(
-                    self._heartbeat.left
-                )  # What it sent before it left may yet arrive.
+                since_exit += sleep * bool(self._heartbeat.left)  # What it sent may yet arrive.
                 if since_exit > min(self.timeout, GRACE_SECONDS):
                     self.give_up(f"{self.name(min(self._heartbeat.left))} has exited.")
+                if stuck := self._heartbeat.stuck:
+                    blocked = format_duration(STUCK_TIMEOUTS * self.timeout)
+                    self.give_up(
+                        f"{self.name(min(stuck))} has been blocked for {blocked}, as when a disk hangs."
+                    )
+                until = time.perf_counter() + burst
+        self._in_flight.clear()
+
+    def _call(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        self._check()
+        try:
+            with self._lock:
+                return call(*arguments)
         except self.mpi.Exception as error:
             self._lose_contact(error)
             self._check()
-        self._in_flight = None
-
-    def _poll(self, requests: list[Any], seconds: float) -> bool:
-        until = time.perf_counter() + seconds
-        with self._lock:
-            while not self.mpi.Request.Testall(requests):
-                if time.perf_counter() > until:
-                    return False
-        return True
 
     def _check(self) -> None:
         if self._loss:

@@ -4,15 +4,15 @@ Every rank must make the same calls in the same order. Rank 0, the leader, print
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from distgpt.model.matrix import Floats
-from distgpt.optim.adam import CHUNK
 
 
 class Place(NamedTuple):
-    """A rank, and how many there are. Its part of the work depends on nothing else, as that orders sums."""
+    """A rank, and how many there are. A rank beyond that number stands by: it has no part in the work."""
 
     rank: int
     ranks: int
@@ -21,14 +21,16 @@ class Place(NamedTuple):
         return [Place(rank, self.ranks) for rank in range(self.ranks)]
 
     def part(self, count: int) -> range:
-        """This rank's even share of so many things. If there are too few, the first ranks have one each."""
+        """This rank's even share of so many things. The first ranks have one more, if any are left over."""
         each, rest = divmod(count, self.ranks)
-        return range(*(each * rank + min(rank, rest) for rank in (self.rank, self.rank + 1)))
+        return range(*(min(count, each * rank + min(rank, rest)) for rank in (self.rank, self.rank + 1)))
 
-    def owned(self, parameters: int) -> slice:
-        """The parameters that this rank updates: whole chunks."""
-        chunks = self.part(-(-parameters // CHUNK))
-        return slice(min(parameters, chunks.start * CHUNK), min(parameters, chunks.stop * CHUNK))
+
+class Network(NamedTuple):
+    """What each rank can send while all send, and the seconds of a small all-gather."""
+
+    bytes_per_second: float = math.inf
+    latency: float = 0.0
 
 
 ALONE = Place(0, 1)
@@ -58,17 +60,23 @@ class Ranks:
         """Every rank's values, one rank after another."""
         return values
 
-    def exchange(self, vector: Floats | None, inbox: Sequence[Floats]) -> None:
-        """All-to-all: overwrite inbox[r] with this rank's range of rank r's vector. Idle ranks pass None."""
-
-    def publish(self, vector: Floats) -> None:
-        """All-gather: overwrite each other rank's range with what that rank holds there."""
-
-    def collect(self, vector: Floats) -> None:
-        """Gather: like `publish`, but only the leader receives."""
-
     def broadcast(self, vector: Floats) -> None:
         """Overwrite it with the leader's."""
+
+    def measure_network(self) -> Network:
+        return Network()
+
+    def send(self, message: memoryview, rank: int, tag: int) -> Any:
+        """Start sending to another rank. Returns a request, for `have_completed`."""
+
+    def receive(self, room: memoryview, rank: int, tag: int) -> Any:
+        """Start receiving from another rank. Returns a request."""
+
+    def have_completed(self, requests: list[Any]) -> bool:
+        return True
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Call `is_done` until it is, by when all requests must have completed."""
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """If the body raises on one rank, it raises on all."""

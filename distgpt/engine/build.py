@@ -20,9 +20,10 @@ from numba.extending import overload, register_jitable
 from distgpt.engine import prepacking
 from distgpt.engine.compiled import DIAGNOSED, target_machine
 from distgpt.engine.diagnosis import diagnose, require_no_interpreter
-from distgpt.engine.dialect import OPTIONS
+from distgpt.engine.dialect import EXACT, OPTIONS
 from distgpt.engine.kernels import (
     KERNELS,
+    SAME_ON_EVERY_CPU,
     SCRATCH_FLOATS,
     Kernel,
     dependencies,
@@ -66,13 +67,17 @@ def numba_type(kind: Any) -> Any:
     return SCALARS.get(kind) or types.CPointer(ITEMS[item_format(kind) or ""])
 
 
+def options_for(function: Kernel) -> dict[str, Any]:
+    return EXACT if function in SAME_ON_EVERY_CPU else OPTIONS
+
+
 def register_functions(target: Target, kernels: Sequence[Kernel]) -> None:
     """Let compiled code call all that the kernels use, with the fast `matmul` in place of the plain one."""
     assert packing.SCRATCH_BYTES <= 4 * SCRATCH_FLOATS
     packing.LAYOUT = instructions.layout_of(target)
     for function in dependencies([*kernels, *REPLACED.values()])[0]:
         if function.__module__ != primitives.__name__:  # `dialect.py` replaces those.
-            register_jitable(**OPTIONS)(function)
+            register_jitable(**options_for(function))(function)
     overload(primitives.matmul, jit_options=OPTIONS, strict=False)(lambda *_: blocking.matmul)
 
 
@@ -80,7 +85,7 @@ def translate(kernel: Callable[..., Any], entries: Any, is_x86: bool) -> None:
     """Have Numba translate a kernel. Adds to `entries` a way in from outside, under the kernel's name."""
     signature = tuple(numba_type(kind) for kind in parameter_types(kernel))
     body = REPLACED.get(kernel, kernel)
-    compiled = numba.njit(signature, **OPTIONS)(body)
+    compiled = numba.njit(signature, **options_for(kernel))(body)
     write_entry(entries, kernel, compiled.overloads[signature].fndesc.mangled_name, is_x86)
 
 

@@ -20,7 +20,8 @@ from distgpt.model import primitives
 # Sums may be reordered, to fill vectors. NaN and infinity keep their meaning: the trainer looks for them.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "_nrt": False}
 OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-EXACT = OPTIONS | {"fastmath": {"contract"}}
+IN_ORDER = OPTIONS | {"fastmath": {"contract"}}
+EXACT = OPTIONS | {"fastmath": False}
 
 single = np.float32
 
@@ -64,6 +65,10 @@ maximum = operation(
 quick_root = operation(
     lambda _: types.float32(types.float32), lambda b, x: relaxed("llvm.sqrt", "afn", "ninf", "nsz")(b, x)
 )
+store_in_order = operation(
+    lambda pointer, _: types.int64(pointer, types.int64),
+    lambda b, pointer, n: b.atomic_rmw("xchg", pointer, n, "seq_cst"),
+)
 
 
 @overload(operator.getitem, jit_options=OPTIONS, strict=False)
@@ -76,6 +81,10 @@ def _slice(buffer: Any, part: Any) -> Any:
 overload(primitives.real, jit_options=OPTIONS)(lambda x: lambda x: single(x))
 overload(primitives.larger, jit_options=OPTIONS)(lambda a, b: lambda a, b: maximum(a, b))
 overload(primitives.root, jit_options=OPTIONS)(lambda x: lambda x: quick_root(x))
+overload(primitives.whole, jit_options=OPTIONS)(lambda x: lambda x: np.int32(x))
+overload(primitives.announce, jit_options=OPTIONS)(
+    lambda counter, value: lambda counter, value: store_in_order(counter, value)
+)
 
 LOG2_E = single(math.log2(math.e))
 ROUNDER = single(1.5 * 2**23)  # A sum with this has no bits left for a fraction.
@@ -95,4 +104,4 @@ def exp(x: Any) -> Any:
     return series * from_bits(np.int32((bits_of(rounded) + 127) << 23))
 
 
-overload(primitives.exp, jit_options=EXACT, strict=False)(lambda x: exp)
+overload(primitives.exp, jit_options=IN_ORDER, strict=False)(lambda x: exp)

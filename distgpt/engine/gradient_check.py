@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from distgpt.engine.engines import Engine, allocate
 from distgpt.engine.kernels import dependencies
 from distgpt.engine.probe import random_batch, random_model
-from distgpt.model import gpt
+from distgpt.model import gpt, primitives
 from distgpt.model.activations import Batch, Capacity
 from distgpt.model.layers import Normed
 from distgpt.model.matrix import Floats, Matrix
@@ -63,6 +63,11 @@ def check_model(compiled: Callable[[], Engine] | None) -> Iterator[Finding]:
         if wrong:
             yield Finding(False, _blame(case, wrong, layers))
             return
+        if late := late_gradients(case) if number < len(ARCHITECTURES) else []:
+            yield Finding(
+                False, f"The gradient of {late[0]} changes after the stage that `final_stage` names."
+            )
+            return
         checked |= {layer.code.co_name: None for layer in layers if not layer.wrong_argument}
     yield from (Finding(True, f"{name}_backward matches finite differences") for name in checked)
     yield Finding(True, "every weight's gradient matches finite differences, also when it accumulates")
@@ -100,6 +105,23 @@ def wrong_gradients(case: Case) -> list[str]:
         if not (_has_slope(once[name], direction, slope) and _has_slope(doubled[name], direction, 2 * slope)):
             wrong.append(name)
     return wrong
+
+
+def late_gradients(case: Case) -> list[str]:
+    """The names of the weight matrices whose gradient a cluster would send before it is complete."""
+    model, batch = case.build("d")
+    gradient, stages = allocate(len(model.weights.flat), "d"), list[dict[str, Matrix]]()
+
+    def keep(*_: object) -> None:
+        stages.append({name: _copy(m) for name, m in named_matrices(gradient, model.shape).items()})
+
+    with _watching({primitives.announce.__code__: None}, sys.monitoring.events.PY_START, keep):
+        loss_and_gradient(PYTHON, model, batch, onto=gradient)
+    keep()
+    sent = {
+        name: stages[min(gpt.final_stage(name, model.shape), len(stages)) - 1][name] for name in stages[-1]
+    }
+    return [name for name in sent if sent[name] != stages[-1][name]]
 
 
 class LayerCall(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 from distgpt.data import batches
 from distgpt.engine import losses, prepacking
 from distgpt.model import gpt, initialization, primitives, sampling
-from distgpt.optim import adam
+from distgpt.optim import adam, compression
 
 type Kernel = Callable[..., Any]
 
@@ -32,8 +32,14 @@ KERNELS: tuple[Kernel, ...] = (
     losses.sequence_losses,
     adam.sum_gradients,
     adam.sum_and_update,
+    compression.compress,
+    compression.decompress,
+    compression.sum_matrices,
     sampling.sample_tokens,
 )
+
+# Each rank of a cluster updates its own copy of the weights, so these are compiled with no freedom to round.
+SAME_ON_EVERY_CPU: tuple[Kernel, ...] = (adam.adam, compression.decompress)
 
 
 def dependencies(roots: Iterable[Kernel]) -> tuple[list[FunctionType], list[tuple[str, Any]]]:

@@ -72,6 +72,7 @@ class Workspace(NamedTuple):
     rope_table: Matrix
     linear: Arithmetic  # for the products with weights
     attention: Arithmetic
+    stages_done: Integers  # where the backward pass counts them
 
 
 def query_block_size(keys: int) -> int:
@@ -108,9 +109,17 @@ def workspaces(
         activations = _views(Activations, outer, shape, capacity, rows)
         blocks = [_views(BlockActivations, part, shape, capacity, rows) for part in saved]
         blocks *= 1 if capacity.keeps_blocks else shape.layers
-        are_kept = capacity.keeps_probabilities
+        are_kept, stages_done = capacity.keeps_probabilities, memoryview(array("q", [0]))
         return Workspace(
-            activations, blocks, are_kept, probabilities, d_probabilities, table, linear, attention
+            activations,
+            blocks,
+            are_kept,
+            probabilities,
+            d_probabilities,
+            table,
+            linear,
+            attention,
+            stages_done,
         )
 
     return for_rows

@@ -15,6 +15,7 @@ from distgpt.model.kv_cache import KVCache
 from distgpt.model.matrix import Matrix
 from distgpt.model.multi_head import multi_head_attention, multi_head_attention_backward
 from distgpt.model.parameters import Shape, Weights
+from distgpt.model.primitives import announce
 
 
 class Model(NamedTuple):
@@ -73,6 +74,7 @@ def backward(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Wo
         layers.rmsnorm_backward(a.d_stream, a.d_head_input, a.final_norm)
     else:
         layers.copy(a.d_stream, a.d_head_input)
+    announce(work.stages_done, 1)
 
     for layer in range(shape.layers - 1, -1, -1):
         block, d_block, saved = weights.blocks[layer], d_weights.blocks[layer], work.blocks[layer]
@@ -102,6 +104,7 @@ def backward(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Wo
             a.d_attention_norm, d_block.qkv, a.d_qkv, saved.attention_norm.values, block.qkv, add, work.linear
         )
         layers.rmsnorm_backward(a.d_stream, a.d_attention_norm, saved.attention_norm)
+        announce(work.stages_done, 1 + shape.layers - layer)
 
     if model.dropout:
         layers.dropout_backward(a.d_stream, a.d_stream, model.dropout, batch.dropout_seeds, 0)
@@ -113,6 +116,13 @@ def backward(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Wo
     if shape.architecture.learned_positions:
         layers.embed_backward(d_weights.positions, d_embedding, batch.positions, add)
     layers.embed_backward(d_weights.tokens, d_embedding, batch.tokens, add)
+
+
+def final_stage(name: str, shape: Shape) -> int:
+    """The stage of `backward` that completes a matrix's gradient. From then on, a cluster may send it."""
+    if name.startswith("blocks."):
+        return 1 + shape.layers - int(name.split(".")[1])
+    return 1 if name == "head" else shape.layers + 2
 
 
 def head_input(shape: Shape, work: Workspace) -> Matrix:

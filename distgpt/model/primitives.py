@@ -42,5 +42,15 @@ def root(x: float) -> float:
     return math.sqrt(x)
 
 
+def whole(x: float) -> int:
+    """`x` without its fraction. Compiled, it has 32 bits, and so fills vectors as floats do."""
+    return int(x)
+
+
 def larger(a: float, b: float) -> float:
     return a if a > b else b
+
+
+def announce(counter: Integers, value: int) -> None:
+    """Set a counter. Another process that sees the new value also sees all that was written before it."""
+    counter[0] = value

@@ -1,9 +1,10 @@
 """AdamW, and the sum of the shards' gradients. Both go by chunks of the buffers, which workers share out."""
 
+import math
 from typing import NamedTuple
 
-from distgpt.model.matrix import Floats, Matrix, row, slice_cols
-from distgpt.model.primitives import real, root
+from distgpt.model.matrix import Floats, Matrix, matrix, row, slice_cols
+from distgpt.model.primitives import real
 
 CHUNK = 4096  # Fixed, because it orders the sum of squares, which must not depend on who adds it up.
 EPSILON = 1e-8
@@ -30,8 +31,8 @@ class Hyperparameters(NamedTuple):
     embedding_lr: float
 
 
-def adam(new: State, old: State, gradient: Floats, h: Hyperparameters, start: int, stop: int) -> float:
-    """Overwrite new[start:stop] with one step of AdamW. Returns the new weights' sum of squares.
+def adam(new: State, old: State, gradient: Floats, h: Hyperparameters, start: int, stop: int) -> None:
+    """Overwrite new[start:stop] with one step of AdamW.
 
     m = beta1 m + (1 - beta1) g
     v = beta2 v + (1 - beta2) g^2
@@ -46,15 +47,12 @@ def adam(new: State, old: State, gradient: Floats, h: Hyperparameters, start: in
     one_minus_beta1, one_minus_beta2 = real(1 - h.beta1), real(1 - h.beta2)
     step_size = real(lr / (1 - h.beta1**h.step_count))
     v_correction = real(1 / (1 - h.beta2**h.step_count))
-    squares = real(0)
     for j in range(start, stop):
         g = gradient[j - start] * scale
         m = beta1 * old.first_moment[j] + one_minus_beta1 * g
         v = beta2 * old.second_moment[j] + one_minus_beta2 * g * g
-        weight = decay_factor * old.weights[j] - step_size * m / (root(v * v_correction) + real(EPSILON))
+        weight = decay_factor * old.weights[j] - step_size * m / (math.sqrt(v * v_correction) + real(EPSILON))
         new.weights[j], new.first_moment[j], new.second_moment[j] = weight, m, v
-        squares += weight * weight
-    return squares
 
 
 def sum_gradients(total: Floats, norms: Floats, gradients: Matrix, start: int, stop: int) -> None:
@@ -67,14 +65,15 @@ def sum_and_update(
     new: State, norms: Floats, old: State, gradients: Matrix, h: Hyperparameters, chunk_sum: Floats,
     start: int, stop: int,
 ) -> float:  # fmt: skip
-    """`sum_gradients` and `adam` in one pass over memory. Returns what `adam` does."""
+    """`sum_gradients` and `adam` in one pass over memory. Returns the new weights' sum of squares."""
     squares = 0.0
     for first in range(start, stop, CHUNK):
         norms[first // CHUNK] = sum_rows(chunk_sum, slice_cols(gradients, first, CHUNK))
         end = min(first + CHUNK, stop)
         embeddings_end = min(max(first, h.embeddings), end)
-        squares += adam(new, old, chunk_sum, h, first, embeddings_end)
-        squares += adam(new, old, chunk_sum[embeddings_end - first :], h, embeddings_end, end)
+        adam(new, old, chunk_sum, h, first, embeddings_end)
+        adam(new, old, chunk_sum[embeddings_end - first :], h, embeddings_end, end)
+        squares += sum_rows(chunk_sum, matrix(new.weights[first:], 1, end - first))
     return squares
 
 

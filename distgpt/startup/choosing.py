@@ -11,7 +11,8 @@ from distgpt.options import as_words
 from distgpt.settings import Settings
 from distgpt.startup.hyperparameters import Budget, optimizer_settings, two_digits
 from distgpt.startup.pace import pace, validated_tokens
-from distgpt.startup.sharding import Machine, doubled, grown, sharded
+from distgpt.startup.scaling_out import Planner
+from distgpt.startup.sharding import Machine, doubled, grown, ranks_of, sharded
 from distgpt.startup.sizes import ARTICLE, PRESETS, Size, draft_of, sizes_for
 
 TOKENS_PER_PARAMETER = 8  # With fewer, a smaller model gets further in the same time.
@@ -25,7 +26,7 @@ UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
 REPORTED = (
     "tokens", *Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout",
-    "fast_head", "val_tokens",
+    "fast_head", "val_tokens", "microbatch",
 )  # fmt: skip
 
 
@@ -40,25 +41,32 @@ class Choice(NamedTuple):
 
 
 def choose(
-    given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, has_parent: bool = False,
+    given: dict[str, Any],
+    corpus: Corpus,
+    machine: Machine,
+    has_parent: bool = False,
     tokens: str | int = "chars",
-) -> Choice:  # fmt: skip
-    """`given` has this rank's `workers`, and the options that the user fixed. `workers` is for all ranks.
+) -> Choice:
+    """`given` has this rank's `workers`, and the options that the user fixed.
 
     `tokens` is what the corpus was prepared with, if `given` does not say.
     Only --time makes the model, the batch or the steps depend on the workers or the machine's speed.
     """
     if given.get("preset") == "article":
         given = ARTICLE | ({"steps": None} if "time" in given else {}) | given
-    return Chooser(given, corpus, workers, machine, has_parent).choice(tokens)
+    return Chooser(given, corpus, machine, has_parent).choice(tokens)
 
 
 class Chooser:
-    def __init__(
-        self, given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, has_parent: bool
-    ) -> None:
-        self.given, self.corpus, self.workers, self.machine = given, corpus, workers, machine
-        self.has_parent = has_parent
+    def __init__(self, given: dict[str, Any], corpus: Corpus, machine: Machine, has_parent: bool) -> None:
+        self.given, self.corpus, self.machine, self.has_parent = given, corpus, machine, has_parent
+        # Each rank gets equally many shards, so more than the smallest has workers would keep all waiting.
+        self.workers = machine.hardware.workers
+        if given.get("time") and not given.keys() & {
+            "batch",
+            "shards",
+        }:  # More than one for each core would only cost time.
+            self.workers = min(self.workers, machine.hardware.cores)
         self.lacks_memory = False  # for the next larger size
         self.text, self.characters = corpus.train.length, corpus.characters.train.length
         self.untimed_characters = min(max(self.characters, UNTIMED_CHARACTERS[0]), UNTIMED_CHARACTERS[1])
@@ -91,15 +99,16 @@ class Chooser:
         settings = replace(draft, **{"lr_min": values["lr"] / 100} | values)
 
         chosen = {name: getattr(settings, name) for name in REPORTED if name not in given}
-        for name in ("first_context", "fast_head", "val_tokens"):
+        for name in ("first_context", "fast_head", "val_tokens", "microbatch"):
             if not chosen.get(name):
                 chosen.pop(name, None)
         if chosen.get("tokens") == "chars":  # Typing the shape implies it.
             del chosen["tokens"]
+        about_hardware = *self.about_ranks(settings), *self.about_workers(settings)
         if not chosen or settings.preset == "article":
-            return Choice(settings, self.about_workers(settings))
+            return Choice(settings, about_hardware)
         lines = f"Chosen:  {' '.join(as_words(chosen))}", f"Because: {self.reason(settings, budget)}"
-        return Choice(settings, (*lines, *self.about_workers(settings)))
+        return Choice(settings, (*lines, *about_hardware))
 
     def drafted(self, size: Size, is_chosen: bool = False) -> Settings:
         """A size with its batch, shards and workers."""
@@ -108,8 +117,16 @@ class Chooser:
             draft = doubled(draft, self.untimed_tokens, self.text)
         if "shards" in given:
             return draft
-        if draft.time and "batch" not in given:
-            return grown(draft, self.workers, self.machine, self.text, given.get("steps", math.inf))
+        if not draft.time or self.machine.hardware.ranks == 1:
+            return self.shared_out(draft)
+        enough = most_passes(self.characters) * self.text
+        if "steps" in given:
+            enough = min(enough, given["steps"] * draft.step_tokens)
+        return Planner(self.machine, self.workers, given, self.text, enough).best(draft, self.shared_out)
+
+    def shared_out(self, draft: Settings) -> Settings:
+        if draft.time and "batch" not in self.given:
+            return grown(draft, self.workers, self.machine, self.text, self.given.get("steps", math.inf))
         return sharded(draft, self.workers, self.machine)
 
     def largest_size(self) -> Settings:
@@ -173,18 +190,34 @@ class Chooser:
             return f"this machine has time for about {amount}, and a larger model would need more."
         return f"that suits this shape and about {amount}."
 
+    def about_ranks(self, settings: Settings) -> tuple[str, ...]:
+        hardware, used = self.machine.hardware, ranks_of(settings, self.machine)
+        if hardware.ranks == 1:
+            return ()
+        line = f"Network: {two_digits(hardware.network.bytes_per_second / 125_000):,.0f} Mb/s for each rank."
+        if used < hardware.ranks:
+            cause = (
+                "--ranks says so"
+                if "ranks" in self.given
+                else "more would not give a better model in this time"
+            )
+            line += f" Training uses only {used} of the {hardware.ranks} ranks, as {cause}."
+        return (line,)
+
     def about_workers(self, settings: Settings) -> tuple[str, ...]:
         """A line that says why some workers get no shard, if any do not."""
-        if settings.shards >= self.workers:
+        ranks = ranks_of(settings, self.machine)
+        offered, used = ranks * self.machine.hardware.workers, min(settings.shards, ranks * self.workers)
+        if used == offered:
             return ()
         if "shards" in self.given:
             cause = f"--shards is {settings.shards}"
+        elif used == ranks * self.workers:
+            cause = "more than one for each core would slow the run down"
         elif settings.shards == settings.batch:
             cause = f"each needs a window of the batch, which has {settings.batch}"
             if "batch" not in self.given and "steps" not in self.given and "preset" not in self.given:
                 cause += ". A larger batch would leave this run too few steps"
-        elif settings.time and "batch" not in self.given and settings.shards == self.machine.cores:
-            cause = "more than one for each core would slow the run down"
         else:
             cause = "more would not fit in the free memory"
-        return (f"Workers: only {settings.shards} of {self.workers} are used, as {cause}.",)
+        return (f"Workers: only {used} of {offered} are used, as {cause}.",)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from distgpt.cluster.agreement import Hardware
 from distgpt.data.corpus import Corpus
 from distgpt.errors import Logger
 from distgpt.model.parameters import parameter_count
@@ -23,9 +24,9 @@ class Forecast:
         return "\n".join([*self.summary, f"Expect:  about {format_duration(self.seconds)} of training"])
 
 
-def forecast_of(start: Start, log: Logger) -> Forecast:
+def forecast_of(start: Start, hardware: Hardware, log: Logger) -> Forecast:
     job = start.job
-    seconds = Stopwatch(job.corpus, job.place, log).seconds_left(job.settings, start.description.progress)
+    seconds = Stopwatch(job.corpus, hardware, log).seconds_left(job.settings, start.description.progress)
     return Forecast(job.settings, seconds, summary_of(start))
 
 
@@ -54,7 +55,9 @@ def summary_of(start: Start) -> tuple[str, ...]:
     limits = [f"{settings.steps:,} steps"] if settings.steps else []
     limits += [format_duration(settings.time)] if settings.time else []
     passes = (settings.steps or 1000) * settings.step_tokens / corpus.train.length
-    ranks = f"ranks {job.place.ranks}, " if job.place.ranks > 1 else ""
+    ranks, wire = (
+        (f"ranks {job.place.ranks}, ", f", wire {settings.wire}") if job.place.ranks > 1 else ("", "")
+    )
     return (
         f"Text:    {corpus.train.length:,} tokens to train on, {corpus.validation.length:,} held out, "
         f"vocabulary {len(corpus.vocabulary):,}",
@@ -66,5 +69,5 @@ def summary_of(start: Start) -> tuple[str, ...]:
         f"Plan:    {' or '.join(limits)}, batch {settings.batch}: {passes:,.3g} passes over the text"
         + ("" if settings.steps else " every 1,000 steps"),
         f"Machine: {ranks}workers {settings.workers}, shards {settings.shards}, "
-        f"{job.engine.describe(settings.precision)}",
+        f"{job.engine.describe(settings.precision)}{wire}",
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distgpt.cluster.agreement import agree_on_run
+from distgpt.cluster.agreement import Hardware, agree_on_run
 from distgpt.cluster.join import join
 from distgpt.cluster.launcher import is_distributed
 from distgpt.errors import InputError
@@ -23,7 +23,7 @@ from distgpt.runs.owner import Ownership
 from distgpt.settings import Settings
 from distgpt.startup.forecast import Forecast, forecast_of, summary_of
 from distgpt.startup.resume import continued, default_folder, extension, newest_run
-from distgpt.startup.start import Start, followed_run, new_run, own_cores, require_room_to_load, resumed_run
+from distgpt.startup.start import Start, followed_run, new_run, require_room_to_load, resumed_run
 from distgpt.startup.supervise import supervise
 from distgpt.system.formatting import display_path
 from distgpt.system.signals import StopRequest
@@ -105,13 +105,13 @@ class Session:
     def forecast(self) -> Forecast:
         """What training would do. No run's folder is made or touched."""
         forecast = self._agree(
-            self._prepare_dry_run, lambda: forecast_of(self.start, self.note), dry_run=True
+            self._prepare_dry_run, lambda: forecast_of(self.start, self.hardware, self.note), dry_run=True
         )
         return replace(forecast, rank=self.ranks.place.rank)
 
     def _agree[Result](
         self,
-        prepare: Callable[[int], Description | None],
+        prepare: Callable[[Hardware], Description | None],
         confirm: Callable[[], Result],
         dry_run: bool = False,
     ) -> Result:
@@ -120,23 +120,23 @@ class Session:
                 self.start = followed_run(description, self.typed, self.sampler, self.recorder)
 
         options = self.typed | self.places._asdict() | {"sampler": bool(self.sampler), "dry_run": dry_run}
-        workers = self.typed.get("workers") or own_cores(self.ranks)
-        return agree_on_run(self.ranks, options, workers, prepare, follow, confirm)
+        return agree_on_run(self.ranks, options, prepare, follow, confirm)
 
-    def _prepare(self, fewest_workers: int) -> Description | None:
+    def _prepare(self, hardware: Hardware) -> Description | None:
         """The run to train, or None if it has already finished."""
         source, run = self._find_source(), self.places.run
         if source is None:
-            return self._prepare_new(fewest_workers)
+            return self._prepare_new(hardware)
         origin = RunFolder(source if source.is_dir() else source.parent)
         require_room_to_load(source)
         if run and run.resolve() != origin.path.resolve():
             return self._prepare_branch(source, origin, RunFolder(run))
         return self._prepare_resume(source, origin)
 
-    def _prepare_dry_run(self, fewest_workers: int) -> Description:
+    def _prepare_dry_run(self, hardware: Hardware) -> Description:
+        self.hardware = hardware
         if (source := self._find_source()) is None:
-            return self._prepare_new(fewest_workers)
+            return self._prepare_new(hardware)
         checkpoint = find_checkpoint(source, "last", self.note)
         self.start = resumed_run(checkpoint, source, self.typed, self.sampler, self.recorder)
         return self.start.description
@@ -155,11 +155,11 @@ class Session:
             self.note("There is no run to resume, so a new one starts.")
         return found
 
-    def _prepare_new(self, fewest_workers: int) -> Description:
+    def _prepare_new(self, hardware: Hardware) -> Description:
         run, _, init_from = self.places
         if run:
             require_vacant(RunFolder(run))
-        self.start = new_run(self.typed, init_from, fewest_workers, self.sampler, self.recorder)
+        self.start = new_run(self.typed, init_from, hardware, self.sampler, self.recorder)
 
         def claim_folder() -> Launch:
             wanted = RunFolder(run or default_folder(self.typed))

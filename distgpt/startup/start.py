@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distgpt.cluster.agreement import PER_RANK
+from distgpt.cluster.agreement import PER_RANK, Hardware, own_cores
 from distgpt.cluster.launcher import launcher
 from distgpt.cluster.ranks import Ranks
 from distgpt.data.corpus import Corpus
@@ -43,8 +43,8 @@ from distgpt.startup.inherit import corpus_for_child, inherited_settings
 from distgpt.startup.resume import continued
 from distgpt.startup.speed import Stopwatch
 from distgpt.startup.tokens import with_tokens
-from distgpt.system.machine import require_memory, usable_cores, usable_cpus
-from distgpt.training.job import Job, Sampler, require_room
+from distgpt.system.machine import require_memory, usable_cpus
+from distgpt.training.job import Job, Sampler, place_in, require_room
 from distgpt.training.listener import Recorder
 
 MAX_WORKERS_ON_WINDOWS = 60  # It waits on no more pipes at once.
@@ -59,14 +59,10 @@ class Start:
     piped: Path | None = None  # the text of --data -, which the run's folder must keep
 
 
-def own_cores(ranks: Ranks) -> int:
-    return max(1, usable_cores() // ranks.neighbours)
-
-
 def new_run(
     typed: dict[str, Any],
     init_from: Path | None,
-    fewest_workers: int,
+    hardware: Hardware,
     sampler: Sampler | None,
     recorder: Recorder,
 ) -> Start:
@@ -79,14 +75,12 @@ def new_run(
     _require_records(typed, given, corpus)
     names = (*sorted(typed), *(["sampler"] if sampler else []))
     given = {"workers": own_cores(recorder.ranks)} | ({"first_context": 0} if sampler else {}) | given
-    # Each rank gets equally many shards, so more than the smallest has workers would only keep all waiting.
-    most_shards = recorder.ranks.place.ranks * fewest_workers
-    stopwatch_for = partial(Stopwatch, place=recorder.ranks.place, log=recorder.note)
+    stopwatch_for = partial(Stopwatch, hardware=hardware, log=recorder.note)
     given = without_auto_tokens(given)
     tokens: str | int = "chars"  # also for the built-in corpus, and for a sampler, which counts characters
     if not parent and ("tokens" in given or ("data" in typed and not sampler)):
-        corpus, tokens = with_tokens(given, corpus, most_shards, stopwatch_for(corpus), recorder.note)
-    settings, choice = choose(given, corpus, most_shards, stopwatch_for(corpus), parent is not None, tokens)
+        corpus, tokens = with_tokens(given, corpus, stopwatch_for(corpus), recorder.note)
+    settings, choice = choose(given, corpus, stopwatch_for(corpus), parent is not None, tokens)
     description = Description(
         settings,
         names,
@@ -148,7 +142,7 @@ def resumed_run(
     _refuse_pipe_in_cluster(vars(settings), recorder.ranks)
     piped = _piped_text(typed, run) if reads_pipe(vars(settings)) else None
     corpus = same_corpus(description, run, piped)
-    most = min(ranks * settings.workers, settings.batch)
+    most = min(min(ranks, settings.ranks or ranks) * settings.workers, settings.batch)
     if ("workers" in typed or ranks > 1) and most > settings.shards:
         recorder.note(
             f"Some workers will idle. --shards {most} would use them, and changes only the rounding."
@@ -180,7 +174,7 @@ def followed_run(
 def _workers_here(description: Description, ranks: Ranks) -> int:
     """A count that the user did not type may have been chosen for another machine."""
     settings = description.settings
-    wanted = max(settings.workers, len(ranks.place.part(settings.shards)))
+    wanted = max(settings.workers, len(place_in(ranks.place, settings).part(settings.shards)))
     return settings.workers if "workers" in description.typed else min(own_cores(ranks), wanted)
 
 
@@ -197,7 +191,8 @@ def _on_this_machine(
 
 def _job(description: Description, corpus: Corpus, sampler: Sampler | None, recorder: Recorder) -> Job:
     """With this machine's own engine: the ranks of a cluster may have different CPUs."""
-    settings, place, log = description.settings, recorder.ranks.place, partial(recorder.own, "note")
+    settings, log = description.settings, partial(recorder.own, "note")
+    place = place_in(recorder.ranks.place, settings)
     if (started := launcher()) and (cpus := usable_cpus()) < settings.workers:
         log(
             f"{settings.workers} workers are bound to {cpus} CPU{'s' * (cpus > 1)}. "

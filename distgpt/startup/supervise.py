@@ -47,7 +47,7 @@ def supervise(
         is_resumed, progress = start.state is not None, description.progress
         if ranks.is_leader:
             _fill(server.state, start)
-        for vector in server.state:
+        for vector in server.state if progress.updates else server.state[:1]:  # The moments start at zero.
             ranks.broadcast(vector)
 
         stop.defer()
@@ -68,7 +68,7 @@ def supervise(
         try:
             # The pool closes before the last save, which may need the workers' memory and CPUs.
             with ranks.together(), closing(pool):
-                pool.start(job.settings.workers)
+                pool.start(job.settings.workers if server.context.shards else 0)
                 if description.parent and progress.step == 0:
                     _score_parent(trainer, description.parent, recorder)
                 recorder.began(
@@ -125,7 +125,7 @@ def _save_after_error(trainer: Trainer, error: Exception, recorder: Recorder, ra
     cause = f"Stopped by {error.by.name}." if isinstance(error, StoppedError) else str(error)
     recorder.log_only(cause)
     resume = resume_command(trainer.saver.folder)
-    if isinstance(error, RankLostError):  # A part of Adam's state has gone with it.
+    if isinstance(error, RankLostError):  # The ranks can no longer agree on a step to save.
         error.args = (f"{cause} To resume from the last save: {resume}",)
         return
     must_not_save = isinstance(error, DivergedError | TakenOverError)  # Diverged, or the folder was taken.

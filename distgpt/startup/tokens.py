@@ -21,11 +21,11 @@ REFERENCE = Size(4, 4, 96, 512, 4)  # The time is measured in the characters tha
 
 
 def with_tokens(
-    given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine, log: Logger
+    given: dict[str, Any], corpus: Corpus, machine: Machine, log: Logger
 ) -> tuple[Corpus, str | int]:
     """A corpus of characters in the run's tokens, and the value that --tokens resolves to."""
     typed = given.get("tokens", "auto")
-    size = subword_count(given, corpus, workers, machine) if typed == "auto" else typed
+    size = subword_count(given, corpus, machine) if typed == "auto" else typed
     if size == "chars":
         return corpus, size
     vocabulary, saving = learn_tokens(corpus, int(size))
@@ -36,9 +36,9 @@ def with_tokens(
     return in_subwords(corpus, vocabulary), size
 
 
-def subword_count(given: dict[str, Any], corpus: Corpus, workers: int, machine: Machine) -> str | int:
+def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> str | int:
     """For `auto`: how many sub-words suit this text and time, or "chars" if none clearly pay."""
-    chooser, text = Chooser(given, corpus, workers, machine, has_parent=False), corpus.train.length
+    chooser, text = Chooser(given, corpus, machine, has_parent=False), corpus.train.length
     if (
         not chooser.picks_size
         or given.keys() & set(SHAPE)

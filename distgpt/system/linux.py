@@ -6,7 +6,9 @@ import mmap
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -26,6 +28,18 @@ def die_with_parent() -> None:
     if IS_LINUX:
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+def thread_clock() -> Callable[[], float | None]:
+    """A function with which any thread can read the CPU time of this one, for as long as this one lives."""
+    clock = time.pthread_getcpuclockid(threading.get_ident()) if IS_LINUX else None
+
+    def read() -> float | None:
+        with contextlib.suppress(OSError):
+            return None if clock is None else time.clock_gettime(clock)
+        return None
+
+    return read
 
 
 def nameless_file(size: int) -> int | None:

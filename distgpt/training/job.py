@@ -45,8 +45,24 @@ def microbatch_windows(settings: Settings) -> int:
     largest_shard = -(-settings.batch // settings.shards)
     # Fewer rows keep the activations in cache, and more of them share each pass over the weights.
     rows = max(4 * settings.width // 3, MIN_MICROBATCH_WORK // (settings.layers * settings.width**2))
-    microbatches = -(-largest_shard // max(1, min(rows, MAX_MICROBATCH_ROWS) // settings.context))
+    most = settings.microbatch or max(1, min(rows, MAX_MICROBATCH_ROWS) // settings.context)
+    microbatches = -(-largest_shard // most)
     return -(-largest_shard // microbatches)
+
+
+def windows_in_turn(settings: Settings, cores: int) -> int:
+    """The most windows of a step that one of so many equal cores computes, when shards take turns on them."""
+    microbatch, (each, larger) = microbatch_windows(settings), divmod(settings.batch, settings.shards)
+    turns = larger * -(-(each + 1) // microbatch) + (settings.shards - larger) * -(-each // microbatch)
+    largest_shard = each + bool(larger)
+    return max(
+        largest_shard, min(-(-turns // cores) * microbatch, -(-settings.shards // cores) * largest_shard)
+    )
+
+
+def place_in(cluster: Place, settings: Settings) -> Place:
+    """Among the ranks that train."""
+    return cluster._replace(ranks=min(cluster.ranks, settings.ranks or cluster.ranks, settings.shards))
 
 
 def training_capacity(settings: Settings) -> Capacity:

@@ -1,35 +1,37 @@
-"""The workers as the server sees them: it hands out tasks, and replaces a worker that dies or freezes.
+"""The workers as the server sees them: it posts tasks, and replaces a worker that dies or freezes.
 
-Each worker has one pipe, and shares no lock or queue, so its death at any moment blocks nobody.
+Workers share no lock, so the death of one at any moment blocks nobody. At worst a ticket goes with it. The
+server then waits until the others are idle, and posts the parts that are incomplete again.
 """
 
 import contextlib
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
-from typing import Any
 
 import cloudpickle
 
 from distgpt.errors import DistgptError
 from distgpt.system.signals import StopRequest, signals_blocked
+from distgpt.training.board import CHANGES, COMPLETED, MAX_PARTS, Board
 from distgpt.training.job import Job
 from distgpt.training.shared import SharedBytes
 from distgpt.training.tasks import Task
 from distgpt.training.watchdog import Clock, Watchdog
 from distgpt.training.worker import work
 
-TRIES = 5  # workers that may fail in one place, one after another
-SETTLED_SECONDS = 30  # An idle worker that has lived this long resets that count.
+TRIES = 5  # workers that may fail one after another, in one place or on one task
+SETTLED_SECONDS = 30  # An idle worker that has lived this long resets the count of its place.
 LOOK_SECONDS = 0.25
-START = "start"
+IDLE_SECONDS = 0.02  # for which all must be idle, to show that no ticket is on its way
+
+Meanwhile = Callable[[int], float]
+"""(the stages of the backward pass that all shards have done) -> the seconds until the next call"""
 
 
 class WorkersFailedError(DistgptError):
@@ -37,20 +39,25 @@ class WorkersFailedError(DistgptError):
 
 
 class Worker:
-    def __init__(self, job: SharedBytes, memory: SharedBytes, now: float, failures: int = 0) -> None:
+    def __init__(self, pool: Pool, number: int, now: float, failures: int = 0) -> None:
+        self.line = pool.board.worker_line(number)
+        self.line[CHANGES] = self.line[COMPLETED] = 0
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=work, args=(theirs, job, memory), daemon=True)
+        arguments = theirs, pool.job, pool.memory, pool.board, number
+        self.process = context.Process(target=work, args=arguments, daemon=True)
         with signals_blocked(), _main_module_hidden():
             self.process.start()
         theirs.close()
-        self.born, self.failures = now, failures
-        self.begin(START, None, now)
+        self.born, self.failures, self.is_ready = now, failures, False
+        self.watch(now)
 
-    def begin(self, kind: str, task_index: int | None, now: float) -> None:
-        self.kind: str | None = kind  # None while it is idle
-        self.task_index, self.since = task_index, now
-        self.watchdog = Watchdog(self.process.pid or 0, now)
+    @property
+    def is_busy(self) -> bool:
+        return self.line[CHANGES] % 2 == 1
+
+    def watch(self, now: float) -> None:
+        self.changes, self.watchdog = self.line[CHANGES], Watchdog(self.process.pid or 0, now)
 
     def end(self) -> int:
         """Returns its exit code, once it is surely dead and can write no more."""
@@ -78,9 +85,12 @@ class Pool:
         pickled = cloudpickle.dumps(job)
         self.job = SharedBytes(len(pickled))  # Too long for a pipe that a frozen worker does not read.
         self.job.view()[:] = pickled
-        self.longest: dict[str, float] = {}  # for each kind of task
+        self.board = Board(job.settings.workers)
+        self.longest: dict[type | None, float] = {}  # turn, for each kind of task
         self.workers: list[Worker] = []
         self._looked = clock.now()
+        self._kind: type | None = None  # of the posted task
+        self._loss: str | None = None  # how a worker failed that may have held one of its tickets
 
     def start(self, count: int) -> None:
         if os.name == "posix":
@@ -88,9 +98,9 @@ class Pool:
                 resource_tracker.ensure_running()
         while len(self.workers) < count:
             self.stop.check()
-            self.workers.append(Worker(self.job, self.memory, self.clock.now()))
-        while all(worker.kind for worker in self.workers):
-            self._listen(deque(), {})
+            self.workers.append(Worker(self, len(self.workers), self.clock.now()))
+        while self.workers and not any(worker.is_ready for worker in self.workers):
+            self._look(LOOK_SECONDS)
 
     def close(self) -> None:
         for worker in self.workers:
@@ -98,72 +108,94 @@ class Pool:
         while self.workers:
             self.workers.pop().end()
         self.job.close()
+        self.board.close()
 
-    def run[Result](self, tasks: Sequence[Task[Result]]) -> list[Result]:
-        """Each task's result, in order. A task whose worker is lost goes to another."""
-        if not tasks:  # An idle rank of a cluster must answer a signal too.
+    def run(self, task: Task, parts: range, meanwhile: Meanwhile | None = None) -> list[list[float]]:
+        """Each part's totals, in order."""
+        self.stop.check()  # A rank that has no parts must answer a signal too.
+        totals = []
+        for first in range(0, len(parts), MAX_PARTS):
+            began, self._kind, self._loss = self.clock.now(), type(task), None
+            self.board.post(task, parts[first : first + MAX_PARTS])
+            self._wait(meanwhile if first + MAX_PARTS >= len(parts) else None)
+            totals += self.board.totals()
+            turn = min(
+                self.board.longest_turn(), self.clock.now() - began
+            )  # Only this clock stops in Ctrl-Z.
+            self.longest[self._kind] = max(self.longest.get(self._kind, 0.0), turn)
+        return totals
+
+    def _wait(self, meanwhile: Meanwhile | None) -> None:
+        """Until every part is complete."""
+        posted_again: list[int] = []
+        while not self.board.is_complete():
+            timeout = meanwhile(self.board.stages_done()) if meanwhile else LOOK_SECONDS
+            self.board.wait_for_bell(min(timeout, IDLE_SECONDS if self._loss else LOOK_SECONDS))
             self.stop.check()
-        waiting = deque(range(len(tasks)))
-        results: dict[int, Any] = {}
-        while len(results) < len(tasks):
-            for worker in self.workers:
-                if waiting and not worker.kind:
-                    task_index = waiting.popleft()
-                    worker.begin(type(tasks[task_index]).__name__, task_index, self.clock.now())
-                    with contextlib.suppress(OSError):  # If it is dead, listening will show that.
-                        worker.pipe.send_bytes(pickle.dumps(tasks[task_index]))
-            self._listen(waiting, results)
-        return [results[task_index] for task_index in range(len(tasks))]
+            if self.clock.now() - self._looked >= LOOK_SECONDS:
+                self._look(0)
+            if self._loss and self._all_are_idle():
+                posted_again.append(self.board.post_again())
+                if posted_again.count(posted_again[-1]) >= TRIES:
+                    raise WorkersFailedError(
+                        f"Workers failed {TRIES} times in a row on one task. The last one {self._loss}."
+                    )
+                self._loss = None
 
-    def _listen(self, waiting: deque[int], results: dict[int, Any]) -> None:
-        ready = wait([worker.pipe for worker in self.workers], LOOK_SECONDS)
+    def _all_are_idle(self) -> bool:
+        """Whether no ticket is left, with a worker or on the board."""
+        before = self.board.changes()
+        if any(changes % 2 for changes in before):
+            return False
+        return not self.board.has_tickets(IDLE_SECONDS) and self.board.changes() == before
+
+    def _look(self, timeout: float) -> None:
+        """Replace the workers that have died or frozen."""
+        ready = wait([worker.pipe for worker in self.workers], timeout)
         self.stop.check()
-        now = self.clock.now()
-        looks = now - self._looked >= LOOK_SECONDS
-        if looks:
-            self._looked = now
+        now = self._looked = self.clock.now()
         for number, worker in enumerate(self.workers):
             if worker.pipe in ready:
-                cause = self._receive(worker, now, results)
+                cause = self._receive(worker, now)
             else:
-                cause = "froze" if looks and self._is_frozen(worker, now) else None
+                cause = "froze" if self._is_frozen(worker, now) else None
             if cause:
                 self._replace(number, cause, now)
-                if worker.task_index is not None:
-                    waiting.appendleft(worker.task_index)
 
-    def _receive(self, worker: Worker, now: float, results: dict[int, Any]) -> str | None:
-        """Take a worker's answer, or say what went wrong."""
+    def _receive(self, worker: Worker, now: float) -> str | None:
+        """Hear that a worker is ready, or say what went wrong."""
         try:
-            succeeded, answer = worker.pipe.recv()
+            cause = worker.pipe.recv()
         except EOFError, OSError:
             worker.process.join(1)
             code = worker.end()
             return f"died ({signal.strsignal(-code)})" if code < 0 else f"died (exit status {code})"
-        if not succeeded:
-            return f"raised {answer}"
-        if worker.kind and worker.task_index is not None:
-            results[worker.task_index], worker.failures = answer, 0
-            self.longest[worker.kind] = max(self.longest.get(worker.kind, 0.0), now - worker.since)
-        worker.kind = worker.task_index = None
-        return None
+        worker.is_ready = True
+        worker.watch(now)
+        return cause and f"raised {cause}"
 
     def _is_frozen(self, worker: Worker, now: float) -> bool:
-        if not worker.kind or now - worker.since < LOOK_SECONDS:
+        if worker.changes != worker.line[CHANGES]:
+            worker.watch(now)
             return False
         # If the workers that it replaced froze too, the fault may be a slow disk. Starting reads many files.
-        timeout_factor = (1 + worker.failures) * (3 if worker.kind == START else 1)
-        return worker.watchdog.is_frozen(now, self.longest.get(worker.kind), timeout_factor)
+        timeout_factor = (1 + worker.failures * (not worker.line[COMPLETED])) * (1 if worker.is_ready else 3)
+        if not worker.is_ready:
+            return worker.watchdog.is_frozen(now, None, timeout_factor)
+        has_work = worker.is_busy or self.board.has_tickets()
+        return worker.watchdog.is_frozen(now, self.longest.get(self._kind), timeout_factor, has_work)
 
     def _replace(self, number: int, cause: str, now: float) -> None:
         lost = self.workers[number]
         lost.end()
         self.stop.check()  # A signal to the whole group may reach a worker first.
-        failures = 1 + (0 if not lost.kind and now - lost.born > SETTLED_SECONDS else lost.failures)
+        was_sound = lost.line[COMPLETED] or (not lost.is_busy and now - lost.born > SETTLED_SECONDS)
+        failures = 1 + (0 if was_sound and lost.is_ready else lost.failures)
         if failures >= TRIES:
             raise WorkersFailedError(
                 f"Worker {number + 1} failed {TRIES} times in a row. The last time it {cause}."
             )
-        again = " Its task runs again." if lost.task_index is not None else ""
+        again = " Its task runs again." if lost.is_busy else ""
         self.log(f"Worker {number + 1} (process {lost.process.pid}) {cause}, and is replaced.{again}")
-        self.workers[number] = Worker(self.job, self.memory, now, failures)
+        self._loss = cause if lost.is_busy else self._loss
+        self.workers[number] = Worker(self, number, now, failures)

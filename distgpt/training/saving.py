@@ -16,7 +16,7 @@ RETRY_SECONDS = 10.0
 
 
 class Saver:
-    """In a cluster all ranks take part in a save, and the one that has the `journal` writes."""
+    """In a cluster the rank that has the `journal` writes, and all learn whether it could."""
 
     def __init__(
         self,
@@ -37,8 +37,6 @@ class Saver:
     def save(self, progress: Progress, state: State) -> None:
         """Raises OSError if it cannot."""
         self._due = self.now() + self.every
-        self.ranks.collect(state.first_moment)
-        self.ranks.collect(state.second_moment)
         failure = None
         try:
             if self.journal:

@@ -1,6 +1,5 @@
 """The memory that the server and its workers share. Tensors live here, and never cross a pipe."""
 
-import math
 import mmap
 import os
 from multiprocessing import reduction
@@ -8,7 +7,7 @@ from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 from distgpt.cluster.ranks import Place
-from distgpt.model.matrix import Matrix
+from distgpt.model.matrix import Matrix, matrix
 from distgpt.optim.adam import CHUNK, State
 from distgpt.system import linux
 
@@ -42,10 +41,9 @@ class SharedBytes:
 
 
 class Buffers:
-    """Two states, a slot for each of this rank's shards, the gradients' sum, and its chunks' squared norms.
+    """Two states, the gradients' sum, a slot for each of this rank's shards, and the chunks' squared norms.
 
-    An update reads one state and writes the other. So no task writes what it reads, and any can run again.
-    In a cluster there is also an inbox, for this rank's range of every rank's gradient.
+    An update reads one state and writes the other. So it does not write what it reads, and can run again.
     """
 
     def __init__(self, memory: SharedBytes, parameters: int, shards: int, place: Place) -> None:
@@ -55,15 +53,10 @@ class Buffers:
         self.state_memory = floats[: 3 * step], floats[3 * step : 6 * step]
         self.total = vectors[6]
         self.slots = Matrix(floats[7 * step :], len(place.part(shards)), parameters, step, 1)
-
-        own, start = place.owned(parameters), (7 + self.slots.rows) * step
-        senders, width = self._inbox(parameters, shards, place)
-        self.inbox = [floats[start + rank * width :][: own.stop - own.start] for rank in range(senders)]
-        # The rows that add up to the whole gradient. The inbox is shifted, so that a column is a parameter.
-        self.terms = (
-            Matrix(floats[start - own.start :], senders, own.stop, width, 1) if senders else self.slots
-        )
-        self.norms = floats[start + senders * width :]
+        # The rows that add up to the whole gradient. In a cluster that is one more, which the ranks sum into.
+        rest = floats[(7 + self.slots.rows) * step :]
+        self.terms = matrix(rest, 1, parameters) if place.ranks > 1 else self.slots
+        self.norms = rest[step * (place.ranks > 1) :]
 
     @staticmethod
     def _step(parameters: int) -> int:
@@ -71,12 +64,6 @@ class Buffers:
         return -(-parameters // 1024) * 1024 + 144
 
     @classmethod
-    def _inbox(cls, parameters: int, shards: int, place: Place) -> tuple[int, int]:
-        """Its rows, one for each rank that has a shard, and the step between them."""
-        own = place.owned(parameters)
-        return min(place.ranks, shards) if place.ranks > 1 else 0, cls._step(own.stop - own.start)
-
-    @classmethod
     def size(cls, parameters: int, shards: int, place: Place) -> int:
-        vectors = (7 + len(place.part(shards))) * cls._step(parameters)
-        return 4 * (vectors + math.prod(cls._inbox(parameters, shards, place)) + -(-parameters // CHUNK))
+        vectors = 7 + len(place.part(shards)) + (place.ranks > 1)
+        return 4 * (vectors * cls._step(parameters) + -(-parameters // CHUNK))

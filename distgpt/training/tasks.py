@@ -1,22 +1,26 @@
-"""What a worker can be asked to do. No task writes a buffer that it reads, so any can be run again.
+"""What workers can be asked to do. A task has numbered parts, which any worker may take.
 
+No part writes a buffer that it reads, except one that it has first overwritten, so any can be run again.
 `state` is the index of one of the two optimizer states in the shared buffers.
 """
 
+import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
+from distgpt.cluster.ranks import Place
 from distgpt.data.batches import golden_ratio_starts, load_windows, random_starts
 from distgpt.data.windows import EvenWindows
 from distgpt.engine.engines import allocate, empty_batch
 from distgpt.engine.packed_weights import PackedWeights
-from distgpt.inference.scoring import Range, Scorer, open_text
+from distgpt.inference.scoring import Range, Scorer, open_text, scoring_tasks, subset_tasks
 from distgpt.model import gpt
 from distgpt.model.activations import Batch, Workspace
 from distgpt.model.matrix import matrix, row
 from distgpt.model.parameters import Weights, parameter_count, weights_in
 from distgpt.optim.adam import CHUNK, Hyperparameters, sum_and_update, sum_gradients
+from distgpt.training.board import STAGES, WINDOWS, Report
 from distgpt.training.job import Job, microbatch_windows, training_capacity
 from distgpt.training.shared import Buffers, SharedBytes
 
@@ -26,8 +30,9 @@ class TaskContext:
 
     def __init__(self, job: Job, memory: SharedBytes) -> None:
         self.job, self.settings, self.shape, self.engine = job, job.settings, job.shape, job.engine.caching()
-        self.buffers = Buffers(memory, parameter_count(self.shape), job.settings.shards, job.place)
-        self.shards = job.place.part(job.settings.shards)
+        self.parameters = parameter_count(self.shape)
+        self.buffers = Buffers(memory, self.parameters, job.settings.shards, job.place)
+        self.shards = range(self.buffers.slots.rows)  # of this rank
         self.weights = [weights_in(state.weights, self.shape) for state in self.buffers.states]
         self.models = [gpt.Model(self.shape, weights, job.settings.dropout) for weights in self.weights]
         self.gradients: dict[int, Weights] = {}  # for each shard that this process has computed
@@ -38,6 +43,7 @@ class TaskContext:
         self.starts = allocate(self.microbatch * self.shape.context, "q")
         self.batch = empty_batch(self.microbatch * self.shape.context)
         self.chunk_sum = allocate(CHUNK)
+        self.announcing = lru_cache(maxsize=16)(self._announcing)
 
     @cached_property
     def workspace_for(self) -> Callable[[int], Workspace]:
@@ -57,9 +63,25 @@ class TaskContext:
     def scorer(self) -> Scorer:
         return Scorer(self.engine, self.shape, self.job.corpus.vocabulary)
 
+    @cached_property
+    def validation_parts(self) -> list[tuple[Range, ...]]:
+        engine, text, tokens = self.engine, self.validation, self.settings.val_tokens
+        if 0 < tokens < text.length:
+            return subset_tasks(engine, text, self.shape, tokens)
+        return [(part,) for part in scoring_tasks(engine, text, self.shape)]
+
+    def _announcing(self, rows: int, report: Report) -> Workspace:
+        """A workspace in which the backward pass tells the server how far it has come."""
+        return self.workspace_for(rows)._replace(stages_done=report.integers[STAGES:])
+
+    def chunks(self, part: int, parts: int) -> tuple[int, int]:
+        """Where one of so many parts of the parameters starts and stops. Each has whole chunks."""
+        chunks = Place(part, parts).part(-(-self.parameters // CHUNK))
+        return chunks.start * CHUNK, min(self.parameters, chunks.stop * CHUNK)
+
     def gradient_of(self, shard: int) -> Weights:
         if shard not in self.gradients:
-            self.gradients[shard] = weights_in(row(self.buffers.slots, shard - self.shards.start), self.shape)
+            self.gradients[shard] = weights_in(row(self.buffers.slots, shard), self.shape)
         return self.gradients[shard]
 
     def load_batch(self, step: int, context_divisor: int, first: int, count: int) -> Batch:
@@ -85,91 +107,111 @@ class TaskContext:
         return self.batch
 
 
-class Task[Result](Protocol):
-    def run(self, here: TaskContext) -> Result: ...
+class Task(Protocol):
+    def run(self, here: TaskContext, part: int, report: Report, /) -> bool:
+        """One turn at a part. Returns whether that is complete. If not, any worker may have the next turn."""
+
+
+def run_here(task: Task, here: TaskContext, part: int = 0) -> list[float]:
+    """A whole part, in this process. Returns its totals."""
+    report = Report()
+    while not task.run(here, part, report):
+        pass
+    return list(report.totals)
 
 
 class PackWeights(NamedTuple):
-    """Overwrite a part of the packed weights, which every shard's gradient then reads."""
+    """Overwrite the packed weights, which every shard's gradient then reads."""
 
     state: int
-    part: int
     parts: int
 
-    def run(self, here: TaskContext) -> None:
-        here.packed_weights[self.state].pack(self.part, self.parts)
+    def run(self, here: TaskContext, part: int, _: Report) -> bool:
+        here.packed_weights[self.state].pack(part, self.parts)
+        return True
 
 
 class ComputeGradient(NamedTuple):
-    """Overwrite a shard's slot with the gradient of its summed loss.
+    """Overwrite each shard's slot with the gradient of its summed loss. A turn is one microbatch.
 
-    Returns that loss, its tokens, and the characters that they stand for.
+    The totals are that loss, its tokens, and the characters that they stand for.
     """
 
     state: int
     step: int
     context_divisor: int  # While the context grows, so many short windows take the place of each full one.
-    shard: int
+    windows: range  # of the batch, that this rank has
 
-    def run(self, here: TaskContext) -> tuple[float, int, int]:
-        model, gradient = here.models[self.state], here.gradient_of(self.shard)
-        windows, microbatch = (
-            here.settings.batch * self.context_divisor,
-            here.microbatch * self.context_divisor,
-        )
-        start, stop = (windows * shard // here.settings.shards for shard in (self.shard, self.shard + 1))
-        loss, tokens, characters = 0.0, 0, 0
-        for first in range(start, stop, microbatch):
-            batch = here.load_batch(self.step, self.context_divisor, first, min(microbatch, stop - first))
-            if batch.rows:  # Otherwise each window was a lone <EOS>, which has nothing to predict.
-                work = here.workspace_for(batch.rows)
-                loss += here.engine[gpt.loss](model, batch, work)
-                here.engine[gpt.backward](gradient, tokens > 0, model, batch, work)
-                tokens += batch.rows
-                characters += here.job.corpus.vocabulary.characters_in(batch.targets[: batch.rows])
-        if not tokens:
+    def run(self, here: TaskContext, shard: int, report: Report) -> bool:
+        model, gradient, totals = here.models[self.state], here.gradient_of(shard), report.totals
+        own = Place(shard, len(here.shards)).part(len(self.windows))
+        left = self.windows[own.start + report.integers[WINDOWS] : own.stop]
+        count, is_last = min(len(left), here.microbatch), len(left) <= here.microbatch
+        divisor = self.context_divisor
+        batch = here.load_batch(self.step, divisor, left.start * divisor, count * divisor)
+
+        if batch.rows:  # Otherwise each window was a lone <EOS>, which has nothing to predict.
+            is_awaited = is_last and here.job.place.ranks > 1
+            work = here.announcing(batch.rows, report) if is_awaited else here.workspace_for(batch.rows)
+            totals[0] += here.engine[gpt.loss](model, batch, work)
+            here.engine[gpt.backward](gradient, totals[1] > 0, model, batch, work)
+            totals[1] += batch.rows
+            totals[2] += here.job.corpus.vocabulary.characters_in(batch.targets[: batch.rows])
+        if is_last and not totals[1]:
             gradient.flat[:] = allocate(len(gradient.flat))
-        return loss, tokens, characters
+        report.integers[WINDOWS] += count
+        return is_last
 
 
 class SumGradients(NamedTuple):
-    """Overwrite a range of the total with the whole gradient, or with this rank's part, to be sent out."""
+    """Overwrite the total with the whole gradient, and the norms with its chunks' squared norms."""
 
-    own_shards_only: bool
-    start: int
-    stop: int
+    parts: int
 
-    def run(self, here: TaskContext) -> None:
+    def run(self, here: TaskContext, part: int, _: Report) -> bool:
         buffers = here.buffers
-        terms = buffers.slots if self.own_shards_only else buffers.terms
-        here.engine[sum_gradients](buffers.total, buffers.norms, terms, self.start, self.stop)
+        here.engine[sum_gradients](
+            buffers.total, buffers.norms, buffers.terms, *here.chunks(part, self.parts)
+        )
+        return True
 
 
 class Update(NamedTuple):
-    """Overwrite a range of the other state with Adam's step. Returns the new weights' sum of squares."""
+    """Overwrite the other state with Adam's step. The first total is the new weights' sum of squares."""
 
     state: int
     hyperparameters: Hyperparameters
     is_summed: bool  # whether the total already holds the gradient
-    start: int
-    stop: int
+    parts: int
 
-    def run(self, here: TaskContext) -> float:
-        buffers = here.buffers
+    def run(self, here: TaskContext, part: int, report: Report) -> bool:
+        buffers, (start, stop) = here.buffers, here.chunks(part, self.parts)
         new, old = buffers.states[1 - self.state], buffers.states[self.state]
-        terms = matrix(buffers.total, 1, buffers.terms.cols) if self.is_summed else buffers.terms
-        return here.engine[sum_and_update](
-            new, buffers.norms, old, terms, self.hyperparameters, here.chunk_sum, self.start, self.stop
+        terms = matrix(buffers.total, 1, here.parameters) if self.is_summed else buffers.terms
+        report.totals[0] = here.engine[sum_and_update](
+            new, buffers.norms, old, terms, self.hyperparameters, here.chunk_sum, start, stop
         )
+        return True
 
 
 class Score(NamedTuple):
-    """Returns the summed loss of some ranges of the held-out text, and how many characters it is for."""
+    """The totals are the summed loss of one of the `validation_parts`, and how many characters it is for."""
 
     state: int
-    ranges: tuple[Range, ...]
+    share: float = 1.0  # With less, it scores only the start of each part.
 
-    def run(self, here: TaskContext) -> tuple[float, int]:
+    def ranges(self, here: TaskContext, part: int) -> tuple[Range, ...]:
+        ranges, context = here.validation_parts[part], here.shape.context
+        if self.share == 1:
+            return ranges
+        start, stop = ranges[0]
+        length = math.ceil(self.share * sum(stop - start for start, stop in ranges) / context) * context
+        return ((start, min(stop, start + max(1, length))),)
+
+    def run(self, here: TaskContext, part: int, report: Report) -> bool:
         model = gpt.Model(here.shape, here.weights[self.state], dropout=0.0)
-        scores = [here.scorer.score(model, here.validation, *part) for part in self.ranges]
-        return sum(loss for loss, _ in scores), sum(count for _, count in scores)
+        for start, stop in self.ranges(here, part):
+            loss, characters = here.scorer.score(model, here.validation, start, stop)
+            report.totals[0] += loss
+            report.totals[1] += characters
+        return True

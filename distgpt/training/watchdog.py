@@ -6,8 +6,8 @@ import time
 import psutil
 
 STILL_SECONDS = 3.0  # the least time without any progress that counts as a freeze
-UNTIMED_SECONDS = 3.0  # stands in for the longest task of a kind, until one has been timed
-TASK_TIMES = 10  # and it must be this many times the longest task of its kind
+UNTIMED_SECONDS = 3.0  # stands in for the longest turn at a kind of task, until one has been timed
+TASK_TIMES = 10  # and it must be this many times the longest turn at its kind of task
 LONGEST_GAP = 1.8  # The pool and the heartbeat read the clock more often than this.
 
 
@@ -28,15 +28,17 @@ class Clock:
 
 
 class Watchdog:
-    """Follows one worker through one task, by its CPU time. That keeps growing on a slow or busy machine."""
+    """Follows one worker through one turn, by its CPU time. That keeps growing on a slow or busy machine."""
 
     def __init__(self, pid: int, now: float) -> None:
         self._pid, self._moved = pid, now
         self._first: float | None = None
         self._latest = -1.0
 
-    def is_frozen(self, now: float, longest: float | None, timeout_factor: float) -> bool:
-        """Whether it has stood still, or spun, for far longer than the `longest` such task has taken."""
+    def is_frozen(
+        self, now: float, longest: float | None, timeout_factor: float, has_work: bool = True
+    ) -> bool:
+        """Whether it has stood still, or spun, for far longer than the `longest` such turn has taken."""
         try:
             process = psutil.Process(self._pid)
             used, status = sum(process.cpu_times()[:2]), process.status()
@@ -45,9 +47,10 @@ class Watchdog:
         waits_for_cpu = (
             psutil.LINUX and status == psutil.STATUS_RUNNING
         )  # Elsewhere nearly all are "running".
-        if used != self._latest or waits_for_cpu:
+        may_rest = not has_work and status != psutil.STATUS_STOPPED
+        if used != self._latest or waits_for_cpu or may_rest:
             self._moved, self._latest = now, used
-        if self._first is None:
+        if self._first is None or may_rest:
             self._first = used
         usual = UNTIMED_SECONDS if longest is None else longest
         if status == psutil.STATUS_DISK_SLEEP:  # Swap or a network filesystem may stall any task.
