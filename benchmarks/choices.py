@@ -3,70 +3,108 @@
 Steps are timed on one core here, and then shared out among cores that this machine may not have.
 """
 
-import time
+from copy import replace
+from typing import Any, NamedTuple
 from unittest import mock
 
 from harness import SCRATCH, machine, table
 
-from distgpt.cluster.ranks import ALONE
+from distgpt.cluster.agreement import Hardware
+from distgpt.data.bpe import BYTE_TOKENS, FIRST_LEARNT
 from distgpt.data.corpus import Corpus
 from distgpt.data.holdout import held_out_size
 from distgpt.data.stream import Stream
-from distgpt.data.vocabulary import Vocabulary
+from distgpt.data.vocabulary import BOS, EOS, Vocabulary
 from distgpt.model.parameters import parameter_count
 from distgpt.optim.schedule import Progress
 from distgpt.options import duration
+from distgpt.settings import Settings
 from distgpt.startup import speed
 from distgpt.startup.choosing import choose
+from distgpt.startup.tokens import subword_count
 from distgpt.system.formatting import format_duration
-from distgpt.training.job import memory_needed
+from distgpt.training import job
 
-CASES = (
-    (1, "10m", 2), (1, "8h", 64), (30, "1h", 8),
-    (300, None, 16), (300, "8h", 2), (300, "8h", 16), (300, "8h", 64),
-)  # fmt: skip
+CASES = [
+    (megabytes, limit, cores)
+    for megabytes in (1, 76, 2000)
+    for limit in ("1h", "8h")
+    for cores in (2, 16, 64)
+]
 BYTES_A_CORE = 2 * 10**9
+TOKEN_LENGTH = 3.7  # characters, about as in English novels
+TIMINGS: dict[Any, Any] = {}  # Each shape is timed once, so that all rows rest on the same figures.
 
 
-def corpus_of_length(characters: int) -> Corpus:
+class ImaginedRun(NamedTuple):
+    settings: Settings
+    stopwatch: speed.Stopwatch
+    corpus: Corpus
+
+
+def corpus_of_length(tokens: int, vocabulary: Vocabulary) -> Corpus:
     """One document of equal tokens, in a sparse file: the rules look only at lengths."""
-    with (path := SCRATCH / str(characters)).open("wb") as file:
-        file.truncate(2 * characters)
-    held_out, vocabulary = held_out_size(characters), Vocabulary.of("".join(map(chr, range(32, 97))))
-    return Corpus(vocabulary, Stream(path, characters - held_out), Stream(path, held_out), "", (), ())
+    with (path := SCRATCH / str(tokens)).open("wb") as file:
+        file.truncate(2 * tokens)
+    held_out = held_out_size(tokens)
+    return Corpus(vocabulary, Stream(path, tokens - held_out), Stream(path, held_out), "", (), ())
+
+
+def imagined_run(megabytes: int, limit: str, hardware: Hardware, **options: Any) -> ImaginedRun:
+    def stopwatch_for(corpus: Corpus) -> speed.Stopwatch:
+        stopwatch = speed.Stopwatch(corpus, hardware, print)
+        stopwatch._known = TIMINGS
+        return stopwatch
+
+    corpus = corpus_of_length(megabytes * 10**6, Vocabulary.of("".join(map(chr, range(32, 127)))))
+    given = {"data": ("text",), "workers": hardware.workers, "time": duration(limit)} | options
+    with (
+        mock.patch.object(speed, "free_memory", return_value=hardware.cores * BYTES_A_CORE),
+        mock.patch.object(speed, "require_room"),
+    ):
+        if (tokens := subword_count(given, corpus, stopwatch_for(corpus))) != "chars":
+            letters = (chr(0x4E00 + i) for i in range(int(tokens) - FIRST_LEARNT - 1))
+            subwords = Vocabulary((BOS, EOS, *BYTE_TOKENS, *letters, " "), is_subword=True)
+            corpus = replace(
+                corpus_of_length(int(megabytes * 10**6 / TOKEN_LENGTH), subwords), spelled=corpus
+            )
+        stopwatch = stopwatch_for(corpus)
+        return ImaginedRun(choose(given, corpus, stopwatch, tokens=tokens).settings, stopwatch, corpus)
 
 
 def main() -> None:
     print(machine())
     shape_heading = "Layers, width, context, batch"
     row = table(
-        "MB", "Time", "Cores", "Used", shape_heading, "Parameters", "Steps", "Passes", "lr", "Takes", "Memory"
+        "MB",
+        "Time",
+        "Cores",
+        "Used",
+        "Tokens",
+        shape_heading,
+        "Parameters",
+        "Steps",
+        "Passes",
+        "Takes",
+        "Memory",
     )
     for megabytes, limit, cores in CASES:
-        corpus = corpus_of_length(megabytes * 10**6)
-        given = {"data": ("text",), "workers": cores} | ({"time": duration(limit)} if limit else {})
-        with (
-            mock.patch.object(time, "perf_counter", time.process_time),  # Other programs do not count.
-            mock.patch.object(speed, "usable_cores", return_value=cores),
-            mock.patch.object(speed, "free_memory", return_value=cores * BYTES_A_CORE),
-        ):
-            stopwatch = speed.Stopwatch(corpus, ALONE, print)
-            settings = choose(given, corpus, cores, stopwatch).settings
-            seconds = stopwatch.seconds_left(settings, Progress())
-            steps = min(settings.steps or float("inf"), seconds / stopwatch.step_seconds(settings))
+        settings, stopwatch, corpus = imagined_run(megabytes, limit, Hardware(1, cores, cores))
+        seconds = stopwatch.seconds_left(settings, Progress())
+        steps = min(settings.steps or float("inf"), seconds / stopwatch.step_seconds(settings))
         shape = settings.shape(len(corpus.vocabulary))
         row(
             megabytes,
-            limit or "none",
+            limit,
             cores,
             settings.workers,
+            settings.tokens,
             f"{settings.layers}, {settings.width}, {settings.context}, {settings.batch}",
             f"{parameter_count(shape) / 1e6:.1f} M",
             f"{steps:,.0f}",
             f"{steps * settings.step_tokens / corpus.train.length:.2g}",
-            f"{settings.lr:g}",
             format_duration(seconds),
-            f"{memory_needed(settings, shape) / 1e9:.1f} GB",
+            f"{job.memory_needed(settings, shape) / 1e9:.1f} GB",
         )
 
 

@@ -1,78 +1,173 @@
-"""What ranks cost on one machine, and what that predicts for many. Needs mpi4py and `mpiexec`.
+"""Two ranks on a slow link against one rank alone, and what the chooser predicts for more machines.
 
-python benchmarks/cluster.py [--only ranks|prediction] [--rounds N] [--seconds N] [--peer SETTING]
+    python benchmarks/cluster.py link -- --data TEXT --time 2m --workers 1
+    python benchmarks/cluster.py rounding --seeds 1 2 3 -- --data TEXT --steps 2000
+    python benchmarks/cluster.py predicted
+
+`link` needs Linux, root, `ip` and `tc`. It makes two network namespaces of its own, joins them by a veth pair
+whose ends `tbf` holds to the rate, and gives each a core. All need mpi4py and MPICH.
 """
 
 import argparse
-import math
+import json
+import os
+import re
+import statistics
+import subprocess
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
-from harness import LAUNCH, SHAPES, Peer, Training, Workload, alternate, best_peer, machine, table
+from choices import imagined_run
+from harness import LAUNCH, machine, new_folder, output_of, split_options, start_distgpt, table
 
-from distgpt.model.parameters import Shape, parameter_count
+from distgpt.cluster.agreement import Hardware
+from distgpt.cluster.ranks import Network
+from distgpt.model.parameters import parameter_count
 
-MACHINES = (2, 4, 8, 16, 32, 64)
-LATENCIES = {1: 100e-6, 10: 30e-6, 100: 5e-6}  # assumed seconds a message, for each speed in Gb/s
-PAYLOAD = 0.9  # assumed share of a link's speed
-ROUNDS = 5  # of small messages in a step
-
-
-def ours(load: Workload, seconds: float, ranks: int, workers: int) -> float:
-    """Each rank keeps to a core, as it would to a machine."""
-    launch = ["mpiexec", "-n", str(ranks), "--bind-to", "core", *LAUNCH] if ranks > 1 else LAUNCH
-    return Training(load, seconds, "--workers", workers, launch=launch, UCX_NET_DEVICES="lo").speed()
+ON_TCP = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire", "MPIR_CVAR_NOLOCAL": "1"}
+MACHINES, CORES = (1, 2, 4, 8, 16, 32), 16
+PAYLOAD, LATENCY = 0.94, 2e-4  # assumed: the share of a link's rate, and the seconds of an all-gather
 
 
-def compare(seconds: float, rounds: int, setting: str | None) -> None:
-    load = SHAPES["medium"]
-    choices = [["fp32", "bf16"], ["compiled", "eager"], ["DDP"]]
-    peer = Peer("train", load, f"{setting} DDP") if setting else best_peer("train", load, choices)
-    two, one, theirs = alternate(
-        [lambda: ours(load, seconds, 2, 1), lambda: ours(load, seconds, 1, 2), lambda: peer.speed(seconds)],
-        rounds,
+def call(command: str) -> str:
+    return subprocess.check_output(command.split(), text=True)
+
+
+@contextmanager
+def namespaces(megabits: int) -> Iterator[list[str]]:
+    names = [f"distgpt-{os.getpid()}-{rank}" for rank in range(2)]
+    with ExitStack() as cleanup:
+        for name in names:
+            call(f"ip netns add {name}")
+            cleanup.callback(call, f"ip netns delete {name}")
+        call(f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for rank, name in enumerate(names):
+            call(f"ip -n {name} address add 192.0.2.{rank + 1}/24 dev wire")
+            call(f"ip -n {name} link set lo up")
+            call(f"ip -n {name} link set wire up")
+            call(f"tc -n {name} qdisc add dev wire root tbf rate {megabits}mbit burst 64kb latency 100ms")
+        while not all("state UP" in call(f"ip -n {name} link show wire") for name in names):
+            time.sleep(0.1)
+        yield names
+
+
+def on_ranks(words: list[object], prefixes: list[str], **variables: str) -> str:
+    """Each rank runs after its prefix, on a core of its own."""
+    commands = [
+        [":", "-n", 1, *prefix.split(), "taskset", "-c", cpu, *LAUNCH, *words]
+        for prefix, cpu in zip(prefixes, sorted(os.sched_getaffinity(0)), strict=False)
+    ]
+    everyone = [word for command in commands for word in command][1:]
+    return output_of(start_distgpt(*everyone, launch=["mpiexec", "-iface", "lo"], **variables))
+
+
+def outcome(run: Path) -> tuple[dict[str, Any], float, float]:
+    """Its status, the share of its time that it did not wait for the network, and its tokens a second."""
+    status = json.loads(output_of(start_distgpt("status", run, "--json")))
+    records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    waited = sum(b.get("network", 0) * (b["seconds"] - a["seconds"]) for a, b in pairwise(records))
+    return status, 1 - waited / records[-1]["seconds"], records[-1]["tokens"] / records[-1]["seconds"]
+
+
+def link(arguments: argparse.Namespace, options: list[str]) -> None:
+    row = table(
+        "Link",
+        "Ranks used",
+        "Layers, width, batch",
+        "Wire",
+        "Computing",
+        "Tokens/s",
+        "Predicted",
+        "Nats a character",
     )
-    peer.close()
-    row = table("Medium shape", "Tokens/s", "Two ranks over this", "Target")
-    row("Two ranks of one worker", f"{two:,.0f}", "", "")
-    row("One rank of two workers", f"{one:,.0f}", f"{two / one:.2f}", 0.85)
-    row(f"PyTorch over gloo, {peer.setting}", f"{theirs:,.0f}", f"{two / theirs:.2f}", 2)
 
-
-def efficiency(step_seconds: float, parameters: int, machines: int, gigabits: int) -> float:
-    """The share of a step spent computing. A rank sends gradient and weights, less its own range."""
-    sent = 2 * 4 * parameters * (machines - 1) / machines
-    latency = LATENCIES[gigabits] * (2 + ROUNDS * math.log2(machines))
-    return step_seconds / (step_seconds + sent / (PAYLOAD * gigabits * 1e9 / 8) + latency)
-
-
-def predict(seconds: float) -> None:
-    """A worker keeps its windows a step as machines are added, so the batch grows with them."""
-    row = table("Shape", "Windows a worker", "Measured step", "Gb/s", *(f"{n} machines" for n in MACHINES))
-    for name, windows in (("small", 8), ("medium", 1), ("medium", 8)):
-        load = SHAPES[name].but(batch=2 * windows)
-        step = load.batch * load.context / ours(load, seconds, 1, 2)
-        parameters = parameter_count(
-            Shape(True, load.layers, load.heads, load.width, load.context, load.vocabulary)
+    def train(name: str, prefixes: list[str]) -> None:
+        on_ranks([*options, "--samples", 0, "--run", run := new_folder()], prefixes, **ON_TCP)
+        (status, computing, speed), log = outcome(run), (run / "train.log").read_text()
+        settings, expected = status["settings"], re.search(r"about ([\d,]+) tokens", log)
+        ranks = settings.get("ranks") or len(prefixes)
+        row(
+            name,
+            ranks,
+            ", ".join(str(settings[field]) for field in ("layers", "width", "batch")),
+            settings.get("wire", "fp32") if ranks > 1 else "",
+            f"{computing:.0%}",
+            f"{speed:,.0f}",
+            f"{int(expected[1].replace(',', '')) / settings['time']:,.0f}"
+            if expected and settings["time"]
+            else "",
+            f"{status['best_loss']:.4f}",
         )
-        print(f"{name}: {parameters:,} parameters", file=sys.stderr)
-        for gigabits in LATENCIES:
-            shares = (f"{efficiency(step, parameters, count, gigabits):.0%}" for count in MACHINES)
-            row(name, windows, f"{1000 * step:.0f} ms", gigabits, *shares)
+
+    for megabits in arguments.megabits:
+        with namespaces(megabits or 1) as names:
+            prefixes = [f"ip netns exec {name}" for name in names]
+            train(f"{megabits:,} Mb/s", prefixes) if megabits else train("none", prefixes[:1])
+
+
+def rounding(arguments: argparse.Namespace, options: list[str]) -> None:
+    """Against one machine, which rounds nothing, at equal steps."""
+
+    def loss(seed: int, wire: str | None) -> float:
+        words = [*options, "--seed", seed, "--shards", 2, "--samples", 0, "--run", run := new_folder()]
+        if wire:
+            on_ranks([*words, "--workers", 1, "--wire", wire], ["", ""], UCX_NET_DEVICES="lo")
+        else:
+            output_of(start_distgpt(*words, "--workers", 2))
+        return float(outcome(run)[0]["best_loss"])
+
+    row, results = table("Seed", "One machine", *arguments.wires), []
+
+    def show(seed: object, exact: float, *rounded: float) -> None:
+        row(seed, f"{exact:.4f}", *(f"{value - exact:+.4f}" for value in rounded))
+
+    for seed in arguments.seeds:
+        results.append([loss(seed, wire) for wire in (None, *arguments.wires)])
+        show(seed, *results[-1])
+    show("mean", *map(statistics.mean, zip(*results, strict=True)))
+
+
+def predicted(*_: object) -> None:
+    """A night on 300 MB. The share is of one machine's speed on the same model, times the machines."""
+    row = table("Gb/s", "Machines", "Used", "Parameters", "Batch", "Wire", "Tokens/s", "Share of linear")
+    for gigabits in (1, 10):
+        for machines in MACHINES:
+            network = Network(PAYLOAD * gigabits * 1e9 / 8, LATENCY)
+            settings, stopwatch, corpus = imagined_run(300, "8h", Hardware(machines, CORES, CORES, network))
+            used, speed = settings.ranks or machines, settings.step_tokens / stopwatch.step_seconds(settings)
+            alone = replace(settings, ranks=1, microbatch=0, shards=max(1, settings.shards // used))
+            linear = machines * alone.step_tokens / stopwatch.step_seconds(alone)
+            size = parameter_count(settings.shape(len(corpus.vocabulary)))
+            wire = settings.wire if used > 1 else ""
+            row(
+                gigabits,
+                machines,
+                used,
+                f"{size / 1e6:.0f} M",
+                settings.batch,
+                wire,
+                f"{speed:,.0f}",
+                f"{speed / linear:.0%}",
+            )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("ranks", "prediction"))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=7)
-    parser.add_argument("--peer", help='as in "fp32 compiled" (default: race PyTorch\'s settings)')
-    arguments = parser.parse_args()
+    parts = {part.__name__: part for part in (link, rounding, predicted)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--megabits", nargs="+", type=int, default=[0, 1000, 125], help="0: one rank alone")
+    parser.add_argument("--wires", nargs="+", default=["int8", "int4"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    own, options = split_options(sys.argv[1:])
+    arguments = parser.parse_args(own)
     print(machine())
-    if arguments.only != "prediction":
-        compare(arguments.seconds, arguments.rounds, arguments.peer)
-    if arguments.only != "ranks":
-        print("\nPredicted efficiency:")
-        predict(arguments.seconds)
+    parts[arguments.part](arguments, options)
 
 
 if __name__ == "__main__":
