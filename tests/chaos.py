@@ -29,7 +29,7 @@ from distgpt.runs.journal import whole_records
 
 # Large enough that merging and updating go to the workers too.
 RECIPE = "--layers 2 --heads 4 --width 80 --context 32 --batch 6 --shards 3 --dropout 0.1 --samples 0"
-RECIPE += " --first-context 8"
+RECIPE += " --first-context 8 --microbatch 1"  # So a shard may pass from one worker to another.
 PACE = "--log-every 1 --eval-every 25 --save-every 0.1s"
 FAULTS = ["kill worker"] * 4 + [
     "freeze worker",

@@ -2,6 +2,7 @@
 
 $GATE     a file that holds a step. The server waits after that step for as long as the file says so.
 $SAMPLER  an expression that the workers evaluate for each window, with `step` and `once()` at hand.
+$HANG     STEP:FILE. After that step the server opens the file.
 $STILL    the seconds without progress that count as a freeze, so that a test of that is short.
 """
 
@@ -22,6 +23,9 @@ GATE = Path(os.environ["GATE"])
 
 def stepped(self, progress, loss, real=listener.Recorder.stepped):
     real(self, progress, loss)
+    step, _, file = os.environ.get("HANG", "").partition(":")
+    if step == str(progress.step):
+        Path(file).read_bytes()
     with contextlib.suppress(FileNotFoundError):
         while GATE.read_text() == str(progress.step):
             GATE.with_name(f"reached-{progress.step}").touch()

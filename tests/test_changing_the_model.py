@@ -114,6 +114,11 @@ def test_check_notices_a_gradient_that_does_not_accumulate(copy):
     assert "must add to it" in copy("check", status=1)
 
 
+def test_check_notices_a_gradient_that_a_cluster_would_send_too_early(copy):
+    copy.edit("distgpt/model/gpt.py", 'if name == "head" else', 'if name in ("head", "tokens") else')
+    assert "The gradient of tokens changes after" in copy("check", status=1)
+
+
 @pytest.mark.parametrize("engine", ["compiled", "python"])
 @pytest.mark.parametrize("old", [RELU, "along += d_result[j] * result[j]"], ids=["forward", "backward"])
 def test_a_misspelt_name_is_reported_with_its_place(copy, sentences, engine, old):

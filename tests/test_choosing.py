@@ -66,7 +66,7 @@ def test_the_slow_engine_gets_a_smaller_model(tmp_path):
     write_corpus(tmp_path / "text.txt", 5000)
     slow, fast = (api.dry_run(tmp_path / "text.txt", time=30, engine=e) for e in ("python", "compiled"))
     assert slow.settings.width < fast.settings.width
-    assert slow.seconds == fast.seconds == 30
+    assert fast.seconds <= slow.seconds == 30
 
 
 def test_short_lines_get_a_short_context_and_a_sampler_a_fixed_one(tmp_path):

@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 import json
 import os
+import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -28,7 +30,7 @@ PUPPET = [sys.executable, ROOT / "tests" / "puppet.py"]
 LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
 RECIPE = {
     "layers": 1, "heads": 2, "width": 32, "context": 16, "batch": 7, "shards": 4, "steps": 30, "dropout": 0.1,
-    "first-context": 4, "precision": "fp32", "log-every": 1, "eval-every": 10, "samples": 0,
+    "first-context": 4, "precision": "fp32", "log-every": 1, "eval-every": 10, "samples": 0, "wire": "int16",
 }  # fmt: skip
 
 
@@ -48,7 +50,11 @@ class Cluster:
         """`ranks` is a count, or each one's changes. With a step `at`, returns once they wait after it."""
         each = [{}] * ranks if isinstance(ranks, int) else ranks
         self.gate.write_text(str(at))
-        self.start([[*PUPPET, *self.words(**changes | own)] for own in each], variables, flags)
+        commands = [
+            ["env", *own.get("env", "").split(), *PUPPET, *self.words(**changes | own | {"env": None})]
+            for own in each
+        ]
+        self.start(commands, variables, flags)
         if at:
             wait_for(lambda: (self.folder / f"reached-{at}").exists() or self.job.poll() is not None)
             assert self.job.poll() is None, self.output
@@ -134,9 +140,9 @@ def assert_identical(run, other):
 def assert_close(run, other):
     for ours, theirs in zip(state_of(run), state_of(other), strict=True):
         error = sum((a - b) ** 2 for a, b in zip(ours, theirs, strict=True))
-        assert error < 1e-8 * sum(b**2 for b in theirs)
+        assert error < 1e-6 * sum(b**2 for b in theirs)
     for ours, theirs in zip(numbers_of(run), numbers_of(other), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4)
+        assert ours == pytest.approx(theirs, rel=1e-3)
 
 
 def test_a_rank_with_its_own_copy_of_the_text_gets_the_leaders_sub_words(cluster, sentences, tmp_path):
@@ -166,11 +172,30 @@ def test_workers_share_out_a_large_range_and_validation(cluster, tmp_path, sente
     assert_close(cluster.run, tmp_path / "alone")
 
 
-def test_a_rank_may_have_neither_a_shard_nor_a_parameter(cluster, tmp_path):
+def test_a_rank_without_a_shard_stands_by(cluster, tmp_path):
     small = {"width": 8, "shards": 2, "steps": 5}
     cluster.launch(3, **small).end()
-    distgpt(*cluster.words(**small, run=tmp_path / "alone"))
-    assert state_of(cluster.run) == state_of(tmp_path / "alone")  # With a shard each, the sums are in order.
+    cluster.launch(2, **small, run=tmp_path / "two").end()
+    assert_identical(cluster.run, tmp_path / "two")
+
+
+def test_one_rank_of_two_trains_as_one_machine_does(cluster, calm):
+    assert "only 1 of the 2 ranks" in cluster.launch([{"ranks": 1}] * 2).end()
+    assert_identical(cluster.run, calm(1).run)
+
+
+@pytest.mark.parametrize("wire", ["int8", "int4"])
+def test_rounded_gradients_repeat_through_faults_on_unlike_cpus(cluster, calm, tmp_path, wire):
+    """A resume gives all ranks the leader's weights, so this also shows that their copies had not drifted."""
+    unlike = [{}, {"env": f"DISTGPT_CPU={'avx2' if platform.machine() == 'x86_64' else 'baseline'}"}]
+    options = {"wire": wire, "microbatch": 1}
+    cluster.launch(unlike, **options, run=tmp_path / "whole").end()
+    cluster.launch(unlike, at=13, **options).rank(1).send_signal(signal.SIGUSR1)
+    cluster.end(75)
+    cluster.launch(unlike, **options).end()
+    assert_identical(cluster.run, tmp_path / "whole")
+    loss, exact = (metrics_of(run)[-1]["val_loss"] for run in (cluster.run, calm(1).run))
+    assert loss != exact and loss == pytest.approx(exact, abs=0.03)
 
 
 def test_a_run_moves_between_one_machine_and_any_number_of_ranks(cluster, calm):
@@ -216,6 +241,15 @@ def test_a_dead_or_silent_rank_ends_the_job_and_it_resumes(cluster, calm, rank, 
     output = cluster.end(None)
     assert fate == signal.SIGKILL or ("Rank 1 on " in output and "has not answered" in output)
     assert (status(cluster.run)["state"], status(cluster.run)["step"]) == ("crashed", 10)
+    assert "Resuming from step 10" in cluster.launch(2).end()
+    assert_identical(cluster.run, calm(2).run)
+
+
+def test_a_rank_that_hangs_on_a_file_ends_the_job_by_name_and_it_resumes(cluster, calm):
+    """Opening a FIFO that nobody writes to blocks as a dead file server does, while the heartbeat goes on."""
+    os.mkfifo(fifo := cluster.folder / "fifo")
+    cluster.launch([{}, {"env": f"HANG=15:{fifo}"}], variables={"DISTGPT_RANK_TIMEOUT": "2s"})
+    assert re.search("Rank 1 on .* has been blocked for 20s", cluster.end(None))
     assert "Resuming from step 10" in cluster.launch(2).end()
     assert_identical(cluster.run, calm(2).run)
 
@@ -306,8 +340,9 @@ def test_the_wrong_launcher_is_refused(cluster, count):
 
 def test_a_dry_run_plans_for_all_ranks_and_speaks_once(sentences, tmp_path):
     words = ["--data", sentences, "--time", "1m", "--workers", 1, "--run", tmp_path / "run", "--dry-run"]
+    words += ["--ranks", 3]
     told = distgpt(
         *words, launch=[MPIEXEC, "-iface", "lo", "-n", "3", *LAUNCH], env=os.environ | LOOPBACK
     ).stdout
-    assert told.count("Chosen:") == 1 and "ranks 3, workers 1, shards 3" in told
+    assert told.count("Chosen:") == 1 and "ranks 3, workers 1, shards 3" in told and "Mb/s" in told
     assert not (tmp_path / "run").exists()

@@ -9,20 +9,34 @@ import pytest
 from processes import linux
 from support import ROOT, TINY, distgpt
 
+from distgpt.cluster.balance import OBSERVED_STEPS, Balance
 from distgpt.cluster.launcher import is_distributed, launcher
 from distgpt.cluster.ranks import Place, Ranks
-from distgpt.optim.adam import CHUNK
 from distgpt.optim.schedule import Progress
+from distgpt.startup.sizes import PRESETS, draft_of
 from distgpt.training.traffic import Traffic
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 64])
-@pytest.mark.parametrize("parameters", [1, CHUNK, 5 * CHUNK + 1, 200 * CHUNK - 1])
-def test_each_parameter_has_one_owner_and_no_block_has_two(ranks, parameters):
-    ranges = [range(parameters)[place.owned(parameters)] for place in Place(0, ranks).everyone()]
-    assert [0, *(own.stop for own in ranges)] == [*(own.start for own in ranges), parameters]
-    assert all(own.start % CHUNK == 0 for own in ranges if own)
-    assert max(map(len, ranges)) - min(map(len, ranges)) < 2 * CHUNK
+@pytest.mark.parametrize("count", [0, 1, 5, 199])
+def test_ranks_share_evenly_and_one_that_stands_by_gets_nothing(ranks, count):
+    parts = [place.part(count) for place in Place(0, ranks).everyone()]
+    assert [item for part in parts for item in part] == list(range(count))
+    assert max(map(len, parts)) - min(map(len, parts)) <= 1 and not Place(ranks, ranks).part(count)
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(None, [12, 6, 6]), (100, [8, 8, 8])])
+def test_a_faster_rank_gets_more_windows_unless_the_run_must_repeat_exactly(steps, expected):
+    settings = replace(
+        draft_of(PRESETS["tiny"], {"data": ("text",), "batch": 24, "workers": 2, "time": 60}), steps=steps
+    )
+    balances = [Balance(place, settings, [2, 2, 2]) for place in Place(0, 3).everyone()]
+    for _ in range(3 * OBSERVED_STEPS):
+        seconds = [len(balance.windows) * pace for balance, pace in zip(balances, (1, 2, 2), strict=True)]
+        for balance in balances:
+            balance.observe(seconds)
+    assert [len(balance.windows) for balance in balances] == expected
+    assert [window for balance in balances for window in balance.windows] == list(range(24))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from distgpt.cluster.ranks import Place
+from distgpt.cluster.agreement import Hardware
+from distgpt.cluster.ranks import Network, Place
 from distgpt.data.corpus import Corpus
 from distgpt.data.stream import Stream
 from distgpt.data.vocabulary import Vocabulary
@@ -15,7 +16,7 @@ from distgpt.model.parameters import parameter_count
 from distgpt.startup.choosing import choose
 from distgpt.startup.sizes import PRESETS
 from distgpt.startup.tokens import subword_count
-from distgpt.training.job import memory_needed
+from distgpt.training.job import memory_needed, place_in, windows_in_turn
 
 VOCABULARY = Vocabulary.of("".join(map(chr, range(32, 127))))
 HOUR = 3600
@@ -45,17 +46,26 @@ class Machine:
     ranks: int = 1
     memory: float = math.inf
     slowness: float | None = 1  # None: its speed must not matter
+    workers: int = 2
+    megabits: float = math.inf
+
+    @property
+    def hardware(self):
+        return Hardware(self.ranks, self.workers, self.cores, Network(125_000 * self.megabits))
 
     def has_room(self, settings):
-        return memory_needed(settings, settings.shape(len(VOCABULARY)), Place(0, self.ranks)) <= self.memory
+        place = place_in(Place(0, self.ranks), settings)
+        return memory_needed(settings, settings.shape(len(VOCABULARY)), place) <= self.memory
 
     def step_seconds(self, settings):
         """About what Ice Lake cores do."""
         if not self.has_room(settings):
             raise NoRoomError("Too large.")
-        windows = math.ceil(settings.batch / settings.shards) * math.ceil(settings.shards / self.cores)
+        ranks = place_in(Place(0, self.ranks), settings).ranks
+        windows = windows_in_turn(settings, ranks * min(self.cores, settings.workers))
         gradient = 2.4e-11 * parameters(settings) * settings.context * windows
-        return self.slowness * (2.5e-4 * settings.shards + gradient)
+        wire = 2 * (ranks - 1) / ranks * parameters(settings) * settings.wire_bits / 1e6 / self.megabits
+        return self.slowness * (2.5e-4 * settings.workers + gradient) + wire
 
 
 FAST, UNTIMED = Machine(), Machine(slowness=None)
@@ -64,7 +74,7 @@ step_seconds = FAST.step_seconds
 
 def choice_of(corpus, workers=2, machine=FAST, has_parent=False, **given):
     given = {"data": ("text",), "workers": workers} | given
-    return choose(given, corpus, workers * machine.ranks, machine, has_parent)
+    return choose(given, corpus, replace(machine, workers=workers), has_parent)
 
 
 def chosen(*arguments, **given):
@@ -73,7 +83,7 @@ def chosen(*arguments, **given):
 
 def recipe(settings):
     """Without what only shares out the work."""
-    return replace(settings, workers=1, shards=1)
+    return replace(settings, workers=1, shards=1, ranks=0)
 
 
 def passes(settings, corpus):
@@ -90,7 +100,7 @@ def test_more_time_or_text_never_gives_a_smaller_model(corpus):
 
 def test_more_time_or_text_gives_more_sub_words(corpus):
     def count(text, time):
-        return subword_count({"data": ("text",), "workers": 2, "time": time}, corpus(text), 2, FAST)
+        return subword_count({"data": ("text",), "workers": 2, "time": time}, corpus(text), FAST)
 
     for counts in (
         [count(10**9, time) for time in (5, 60, 600, 8 * HOUR)],
@@ -123,10 +133,37 @@ def test_more_workers_train_a_small_text_as_two_do(corpus, tokens, given, ranks)
         for name in (*PRESETS["tiny"]._fields, "steps", "lr"):
             assert getattr(settings, name) == getattr(two, name)
         assert "preset" in given or recipe(settings) == recipe(two)
-        assert settings.shards == min(workers * ranks, settings.batch)
-        assert settings.workers == math.ceil(settings.shards / ranks)
-        told = f"Workers: only {settings.shards} of {workers * ranks} are used"
-        assert lines[-1].startswith(told) == (settings.shards < workers * ranks)
+        offered = workers * (settings.ranks or ranks)
+        assert min(offered, settings.batch) <= settings.shards <= 2 * offered
+        assert settings.workers == min(workers, math.ceil(settings.shards / (settings.ranks or ranks)))
+        told = f"Workers: only {settings.shards} of {offered} are used"
+        assert lines[-1].startswith(told) == (settings.shards < offered)
+
+
+def test_spare_shards_let_a_fast_worker_take_more_and_never_lengthen_a_step_on_equal_ones(corpus):
+    rng, spare = random.Random(1), 0
+    for _ in range(200):
+        given = {"preset": rng.choice(["small", "medium"]), "batch": rng.randint(1, 200), "steps": 9}
+        settings = chosen(corpus(10**6), workers := rng.randint(1, 64), **given)
+        plain = replace(settings, shards=min(workers, settings.batch))
+        assert windows_in_turn(settings, workers) <= windows_in_turn(plain, workers)
+        spare += settings.shards > plain.shards
+    assert spare > 50 and chosen(corpus(10**6), 2, preset="small").shards == 3
+
+
+def test_a_slower_network_gets_a_larger_batch_and_at_last_no_second_machine(corpus):
+    text, batches = corpus(10**8), []
+    for megabits in (10**5, 1000, 300):
+        settings, lines = choice_of(text, 2, Machine(2, ranks=2, megabits=megabits), time=600, preset="small")
+        assert settings.ranks == 0 and f"Network: {megabits:,} Mb/s for each rank." in lines
+        batches.append(settings.batch)
+    assert batches == sorted(set(batches))
+
+    settings, lines = choice_of(text, 2, Machine(2, ranks=2, megabits=1), time=600)
+    assert settings == replace(chosen(text, 2, Machine(2), time=600), ranks=1)
+    assert "only 1 of the 2 ranks, as more would not give a better model" in lines[-1]
+    typed = chosen(text, 2, Machine(2, ranks=2, megabits=1), time=600, ranks=2, batch=8, wire="int16")
+    assert (typed.ranks, typed.batch, typed.wire, typed.shards >= 4) == (2, 8, "int16", True)
 
 
 @pytest.mark.parametrize(("tokens", "step"), [(4 * 10**6, 1024), (3 * 10**7, 4096), (3 * 10**8, 16_384)])
@@ -150,7 +187,7 @@ def test_a_night_on_a_library_keeps_many_workers_busy(corpus, workers):
     text = corpus(300 * 10**6)
     settings = chosen(text, workers=workers, time=8 * HOUR)
     steps = settings.time / step_seconds(settings)
-    assert settings.shards == settings.workers == workers and settings.batch % workers == 0
+    assert settings.shards >= settings.workers == workers and settings.batch % workers == 0
     assert settings.step_tokens / workers >= 512
     assert 10**7 < parameters(settings) < 10**8
     assert steps > 10_000 and 1 < steps * settings.step_tokens / text.train.length < 10
@@ -207,7 +244,7 @@ def test_little_memory_costs_workers_before_it_costs_the_usual_model(corpus):
     text, machine = corpus(3 * 10**8), Machine(memory=2e9)
     settings, lines = choice_of(text, 16, machine)
     assert recipe(settings) == recipe(chosen(text, 16))
-    more = settings.shards + 1
+    more = settings.workers + 1
     assert machine.has_room(settings) and not machine.has_room(replace(settings, shards=more, workers=more))
     assert "free memory" in lines[-1]
 
@@ -244,4 +281,4 @@ def test_whatever_is_given_wins_and_the_rest_fits_it(corpus):
         workers = rng.choice([1, 3, 64])
         settings = chosen(corpus(rng.choice([100, 10**5, 10**9])), workers, **given)
         assert {name: getattr(settings, name) for name in given} == given
-        assert settings.shards == settings.workers == min(workers, settings.batch)
+        assert settings.shards >= settings.workers == min(workers, settings.batch)

@@ -1,5 +1,6 @@
 """Validation within --time. The clock here counts work, so that no test depends on a timing."""
 
+import pickle
 from itertools import pairwise
 
 import pytest
@@ -12,7 +13,7 @@ from distgpt.inference.scoring import open_text, split_text, subset_tasks
 from distgpt.runs.text import corpus_of
 from distgpt.startup.speed import Stopwatch
 from distgpt.training.pool import Pool
-from distgpt.training.tasks import ComputeGradient, Score
+from distgpt.training.tasks import ComputeGradient, Score, TaskContext
 from distgpt.training.watchdog import Clock
 
 SHAPE = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 16, "workers": 1}
@@ -31,11 +32,12 @@ def clock(monkeypatch):
     """A list whose sum is the time."""
     spent, run = [], Pool.run
 
-    def counted(pool, tasks):
-        for task in tasks:
-            tokens = sum(stop - start for start, stop in task.ranges) if isinstance(task, Score) else 0
+    def counted(pool, task, parts, *more):
+        here = TaskContext(pickle.loads(pool.job.view()), pool.memory) if isinstance(task, Score) else None
+        for part in parts:
+            tokens = sum(stop - start for start, stop in task.ranges(here, part)) if here else 0
             spent.append(TOKEN_SECONDS * tokens + STEP_SECONDS * isinstance(task, ComputeGradient))
-        return run(pool, tasks)
+        return run(pool, task, parts, *more)
 
     monkeypatch.setattr(Pool, "run", counted)
     monkeypatch.setattr(Clock, "now", lambda _: sum(spent))

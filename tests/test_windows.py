@@ -24,7 +24,7 @@ from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.text import corpus_of
 from distgpt.training.job import Job
 from distgpt.training.shared import Buffers, SharedBytes
-from distgpt.training.tasks import ComputeGradient, TaskContext
+from distgpt.training.tasks import ComputeGradient, TaskContext, run_here
 
 STORED = RunFolder(Path(__file__).parent / "format-1" / "run").newest(print).description.settings
 
@@ -77,7 +77,7 @@ def test_each_pass_cuts_the_text_at_other_places():
 def test_a_run_of_an_earlier_format_keeps_its_windows(sentences, compiled, first_format):
     shape = {"context": 16, "batch": 2, "shards": 1, "windows": "even", "seed": 7}
     with tasks_of(sentences, compiled, first_format, **shape) as tasks:
-        ComputeGradient(0, 5, 2, 0).run(tasks)
+        run_here(ComputeGradient(0, 5, 2, range(tasks.settings.batch)), tasks)
         golden_ratio_starts(expected := allocate(4, "q"), 4, tasks.train, 7, 5 * 4)
         assert list(tasks.starts[:4]) == list(expected)
     for engine in (PYTHON, compiled):
@@ -111,7 +111,7 @@ def test_windows_with_nothing_to_predict_add_nothing_to_the_gradient(sentences, 
         initialize(tasks.buffers.states[0].weights, tasks.shape, 1, 0, compiled.__getitem__)
         slot = row(tasks.buffers.slots, 0)
         slot[0] = slot[-1] = float("nan")  # What an earlier step left must not survive.
-        loss, tokens = ComputeGradient(0, 1, 1, 0).run(tasks)
+        loss, tokens, _ = run_here(ComputeGradient(0, 1, 1, range(1024)), tasks)
         assert tokens == 1024 - len(empty)
         assert (loss > 0) == any(slot) == (tokens > 0)
         assert all(value == value for value in slot)
