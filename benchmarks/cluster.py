@@ -79,7 +79,7 @@ def link(arguments: argparse.Namespace, options: list[str]) -> None:
     row = table(
         "Link",
         "Ranks used",
-        "Layers, width, batch",
+        "Tokens, layers, width, batch",
         "Wire",
         "Computing",
         "Tokens/s",
@@ -95,7 +95,7 @@ def link(arguments: argparse.Namespace, options: list[str]) -> None:
         row(
             name,
             ranks,
-            ", ".join(str(settings[field]) for field in ("layers", "width", "batch")),
+            ", ".join(str(settings[field]) for field in ("tokens", "layers", "width", "batch")),
             settings.get("wire", "fp32") if ranks > 1 else "",
             f"{computing:.0%}",
             f"{speed:,.0f}",

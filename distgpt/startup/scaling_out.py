@@ -14,7 +14,8 @@ from distgpt.startup.sizes import round_up
 CRITICAL_BATCH = 16  # times the harmless one. There a token teaches half as much.
 GROWTH = 1.25  # from one batch that is tried to the next
 MAX_MICROBATCH_ROWS = 4096
-LEAST_GAIN = 1.05  # for which more ranks, or coarser gradients, are worth it. Timings are no more exact.
+INT4_WORTH = 0.95  # of a token, when gradients are rounded that coarsely
+LEAST_GAIN = 1.05  # for which a later plan replaces a plainer one. Timings are no more exact.
 
 
 class Planner:
@@ -72,4 +73,9 @@ class Planner:
         """As many as would teach the same with a very small batch (McCandlish et al., 2018)."""
         assert plan.time
         tokens = min(limit, plan.time / self.machine.step_seconds(plan) * plan.step_tokens)
-        return tokens / (1 + plan.step_tokens / (CRITICAL_BATCH * harmless_step_tokens(tokens, self.text)))
+        critical = CRITICAL_BATCH * harmless_step_tokens(tokens, self.text)
+        return (
+            tokens
+            / (1 + plan.step_tokens / critical)
+            * (INT4_WORTH if plan.wire == "int4" and plan.ranks != 1 else 1)
+        )
