@@ -82,8 +82,8 @@ def many() -> None:
     peer = best_peer("sample-cached", SMALL.but(batch=250, length=length), PEER_SETTINGS, 0.3)
     sides = [partial(sampling_speed, model, count=1000, length=length), partial(peer.speed, 1.0)]
     ours, theirs = alternate(sides, ROUNDS)
-    row = table("Samples", "distgpt", "Best PyTorch with a KV cache", "PyTorch", "Ratio", "Goal")
-    row(f"1,000 of {length}", f"{ours:,.0f}", peer.setting, f"{theirs:,.0f}", f"{ours / theirs:.2f}", 2.5)
+    row = table("Samples", "distgpt", "Best PyTorch with a KV cache", "PyTorch", "Ratio")
+    row(f"1,000 of {length}", f"{ours:,.0f}", peer.setting, f"{theirs:,.0f}", f"{ours / theirs:.2f}")
     peer.close()
 
 
@@ -103,7 +103,7 @@ def long() -> None:
     if not shutil.which("llama-completion"):
         print("\nllama-completion is not on the PATH.")
         return
-    row = table("Parameters", "Context", "Length", "distgpt", "Best llama.cpp", "llama.cpp", "Ratio", "Goal")
+    row = table("Parameters", "Context", "Length", "distgpt", "Best llama.cpp", "llama.cpp", "Ratio")
     threads = sorted({max(1, usable_cores() >> halvings) for halvings in range(4)})
     settings = [f"-t {count} -fa {flash}" for count in threads for flash in ("on", "off")]
     for context, length in ((1024, 1000), (256, 1000)):
@@ -112,9 +112,7 @@ def long() -> None:
         setting = max(settings, key=peer)
         ours, theirs = alternate([partial(sampling_speed, model, length=length), partial(peer, setting)], 3)
         size = f"{parameter_count(model.model.shape):,}"
-        row(
-            size, context, length, f"{ours:,.0f}", f"`{setting}`", f"{theirs:,.0f}", f"{ours / theirs:.2f}", 1
-        )
+        row(size, context, length, f"{ours:,.0f}", f"`{setting}`", f"{theirs:,.0f}", f"{ours / theirs:.2f}")
 
 
 def scoring() -> None:
@@ -123,8 +121,8 @@ def scoring() -> None:
     peer, stream = best_peer("score", SMALL.but(batch=32), [["fp32"], *PEER_SETTINGS[1:]]), model.corpus.train
     sides = [lambda: stream.length / seconds_of(lambda: model._score(stream)), partial(peer.speed, 1.5)]
     ours, theirs = alternate(sides, 3)
-    row = table("", "distgpt", "Best PyTorch in fp32", "PyTorch", "Ratio", "Goal")
-    row("`eval`", f"{ours:,.0f}", peer.setting, f"{theirs:,.0f}", f"{ours / theirs:.2f}", 1.5)
+    row = table("", "distgpt", "Best PyTorch in fp32", "PyTorch", "Ratio")
+    row("`eval`", f"{ours:,.0f}", peer.setting, f"{theirs:,.0f}", f"{ours / theirs:.2f}")
     peer.close()
 
     lines = SMALL.but(lines=True, context=128)

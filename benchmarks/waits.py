@@ -1,10 +1,11 @@
 """Everything besides training that users wait for.
 
-python benchmarks/waits.py [start] [text] [sample] [python]
+python benchmarks/waits.py [start] [demo] [text] [sample] [python]
 """
 
 import functools
 import json
+import shutil
 import statistics
 import sys
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 from harness import (
+    HERE,
     PEER_SETTINGS,
     SHAPES,
     Workload,
@@ -49,17 +51,28 @@ def to_first_step(*words: object, **variables: str) -> tuple[float, float]:
 
 
 def start() -> None:
-    row, cache = table("Wait", "Seconds", "Target"), {CACHE_VARIABLE: str(new_folder())}
+    row, cache = table("Wait", "Seconds"), {CACHE_VARIABLE: str(new_folder())}
     times = [seconds_of(lambda: output_of(start_distgpt("--help"))) for _ in range(5)]
-    row("`--help`", f"{statistics.median(times):.2f}", 0.3)
-    row(
-        "First step, the very first time, 8 workers",
-        f"{to_first_step(*SMALL.options(), '--workers', 8, **cache)[0]:.1f}",
-        30,
-    )
+    row("`--help`", f"{statistics.median(times):.2f}")
+    fresh = [{CACHE_VARIABLE: str(new_folder())} for _ in range(2)]
+    times = [to_first_step(*SMALL.options(), **empty)[0] for empty in (*fresh, cache)]
+    row("First step ever, with compilation", f"{statistics.median(times):.1f}")
     for workers in (2, 8):
         times = [to_first_step(*SMALL.options(), "--workers", workers, **cache)[0] for _ in range(3)]
-        row(f"First step, {workers} workers", f"{statistics.median(times):.2f}", 3)
+        row(f"First step, {workers} workers", f"{statistics.median(times):.2f}")
+
+
+def demo() -> None:
+    """With an empty cache, and a built-in corpus that is yet to be written."""
+    folder = new_folder()
+    shutil.copytree(HERE.parent / "distgpt", folder / "distgpt", ignore=shutil.ignore_patterns("__pycache__"))
+    launch = [sys.executable, shutil.copy(HERE.parent / "launch.py", folder)]
+    words, cache = ["--workers", 8, "--run", folder / "run"], {CACHE_VARIABLE: str(folder / "cache")}
+    seconds = seconds_of(lambda: output_of(start_distgpt(*words, launch=launch, **cache)))
+    loss = json.loads(output_of(start_distgpt("status", folder / "run", "--json")))["best_loss"]
+    table("Fresh install", "Seconds", "Loss")(
+        "`python launch.py --workers 8`", f"{seconds:.1f}", f"{loss:.4f}"
+    )
 
 
 def text() -> None:
@@ -121,6 +134,6 @@ def python() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for part in (start, text, sample, python):
+    for part in (start, demo, text, sample, python):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

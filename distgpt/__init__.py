@@ -1,4 +1,4 @@
-"""A multiprocess data-parallel trainer for character-level GPTs on CPUs.
+"""A multiprocess data-parallel trainer for small GPTs on CPUs.
 
 run = distgpt.train("books/", time="10m")
 print(distgpt.load(run).sample("Era uma vez")[0])

@@ -13,8 +13,11 @@ from trained_runs import CONTROLS, documents_of, launch_without, twin_of
 
 import distgpt as api
 from distgpt.engine.engines import allocate, load_engine
+from distgpt.engine.probe import random_model
 from distgpt.inference import longest_copy, novelty
-from distgpt.model.matrix import matrix
+from distgpt.inference.decoding import Decoder, log_sum_exp
+from distgpt.model.matrix import matrix, row
+from distgpt.model.parameters import ARCHITECTURES, Shape
 from distgpt.model.sampling import SamplingRule, sample_tokens
 
 pytest_plugins = ["trained_runs"]
@@ -203,3 +206,20 @@ def test_top_k_and_top_p_keep_what_sorting_would_also_among_ties(engine):
         logits.data[:] = memoryview(array("f", values * count))
         kernel(out, logits, 0, rule, keys, 0)
         assert set(out) == set(kept)
+
+
+def test_threads_that_share_one_sequence_change_no_bit(compiled):
+    model = random_model(
+        Shape(ARCHITECTURES["rope"], layers=2, heads=4, width=328, context=16, vocabulary=999)
+    )
+
+    def read(threads):
+        decoder = Decoder(compiled, model, None, 1, threads)
+        return [decoder.log_probs_after(range(length)) for length in range(1, 17)], decoder.assistants
+
+    (alone, none), (shared, some) = read(1), read(4)
+    assert shared == alone and (none.count, some.count) == (0, 3)
+    in_one_go = Decoder(compiled, model, None, 2)
+    in_one_go.windows = [list(range(16)), [0]]
+    logits = list(row(in_one_go.read([0, 1]), 0))
+    assert alone[-1] == pytest.approx([logit - log_sum_exp(logits) for logit in logits], abs=1e-4)

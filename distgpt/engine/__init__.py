@@ -6,6 +6,7 @@
     compiled.py         loads the machine code and calls it
     prepacking.py       the kernel that packs a matrix ahead of its products
     packed_weights.py   does that to all weights, once a step
+    assistants.py       threads that help to decode one sequence
     probe.py            what the model computes on a fixed input, for checkpoints to record
     gradient_check.py   `distgpt check`
 

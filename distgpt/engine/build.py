@@ -17,10 +17,10 @@ from numba import types
 from numba.core import codegen
 from numba.extending import overload, register_jitable
 
-from distgpt.engine import prepacking
+from distgpt.engine import assistants, prepacking
 from distgpt.engine.compiled import DIAGNOSED, target_machine
 from distgpt.engine.diagnosis import diagnose, require_no_interpreter
-from distgpt.engine.dialect import EXACT, OPTIONS
+from distgpt.engine.dialect import EXACT, IN_ORDER, OPTIONS
 from distgpt.engine.kernels import (
     KERNELS,
     SAME_ON_EVERY_CPU,
@@ -32,13 +32,17 @@ from distgpt.engine.kernels import (
     item_format,
     parameter_types,
 )
-from distgpt.engine.matmul import blocking, instructions, packing
+from distgpt.engine.matmul import blocking, instructions, one_row, packing
 from distgpt.engine.matmul.vectors import I8, I32, I64, VOID, Code
 from distgpt.engine.target import Target
 from distgpt.model import primitives
 from distgpt.system import linux
 
-REPLACED: dict[Kernel, Kernel] = {primitives.matmul: blocking.matmul, prepacking.prepack: blocking.prepack}
+REPLACED: dict[Kernel, Kernel] = {
+    primitives.matmul: blocking.matmul,
+    prepacking.prepack: blocking.prepack,
+    assistants.assist: one_row.assist,
+}
 SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 ITEMS = {"f": types.float32, "q": types.int64, "H": types.uint16}
 
@@ -68,6 +72,8 @@ def numba_type(kind: Any) -> Any:
 
 
 def options_for(function: Kernel) -> dict[str, Any]:
+    if function is one_row.multiply:  # It is inlined once for each kind of thread, and both must add alike.
+        return IN_ORDER
     return EXACT if function in SAME_ON_EVERY_CPU else OPTIONS
 
 

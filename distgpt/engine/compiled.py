@@ -31,6 +31,7 @@ from distgpt.engine.kernels import (
     parameter_types,
     type_signature,
 )
+from distgpt.engine.prepacking import find_prepacked
 from distgpt.engine.target import Target
 from distgpt.errors import DistgptError
 from distgpt.system import linux
@@ -61,12 +62,9 @@ def target_machine(target: Target) -> Any:
 
 def code_name(target: Target) -> str:
     """Changes with the CPU, the compiler, and any edit to the kernels or to what they use."""
-    compiler = [
-        PACKAGE / "engine" / f"{name}.py"
-        for name in ("build", "compiled", "dialect", "kernels", "prepacking")
-    ]
+    compiler = [PACKAGE / "engine" / f"{name}.py" for name in ("build", "compiled", "dialect", "kernels")]
     fast_matmul = sorted(PACKAGE.glob("engine/matmul/*.py"))
-    functions, constants = dependencies(KERNELS)
+    functions, constants = dependencies([*KERNELS, find_prepacked])
     sources = sorted({Path(function.__code__.co_filename) for function in functions})
     signatures = [[type_signature(kind) for kind in parameter_types(kernel)] for kernel in KERNELS]
     return source_digest(

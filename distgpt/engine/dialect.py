@@ -65,9 +65,19 @@ maximum = operation(
 quick_root = operation(
     lambda _: types.float32(types.float32), lambda b, x: relaxed("llvm.sqrt", "afn", "ninf", "nsz")(b, x)
 )
-store_in_order = operation(
-    lambda pointer, _: types.int64(pointer, types.int64),
-    lambda b, pointer, n: b.atomic_rmw("xchg", pointer, n, "seq_cst"),
+
+# For threads that share a buffer. Each acts on its first integer, and `atomic_add` returns what that was.
+integers = operation(types.CPointer(types.int64), lambda b, pointer: b.bitcast(pointer, I64.as_pointer()))
+floats_at = operation(
+    lambda _: types.CPointer(types.float32)(types.int64), lambda b, x: b.inttoptr(x, FLOAT.as_pointer())
+)
+atomic_read = operation(types.int64, lambda b, pointer: b.load_atomic(pointer, "acquire", 8))
+atomic_write, atomic_add = (
+    operation(
+        lambda pointer, _: types.int64(pointer, types.int64),
+        lambda b, pointer, n, name=name: b.atomic_rmw(name, pointer, n, "acq_rel"),
+    )
+    for name in ("xchg", "add")
 )
 
 
@@ -83,7 +93,7 @@ overload(primitives.larger, jit_options=OPTIONS)(lambda a, b: lambda a, b: maxim
 overload(primitives.root, jit_options=OPTIONS)(lambda x: lambda x: quick_root(x))
 overload(primitives.whole, jit_options=OPTIONS)(lambda x: lambda x: np.int32(x))
 overload(primitives.announce, jit_options=OPTIONS)(
-    lambda counter, value: lambda counter, value: store_in_order(counter, value)
+    lambda counter, value: lambda counter, value: atomic_write(counter, value)
 )
 
 LOG2_E = single(math.log2(math.e))

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Annotated, Any, get_args, get_origin
 
 from distgpt.data import batches
-from distgpt.engine import losses, prepacking
+from distgpt.engine import assistants, losses, prepacking
 from distgpt.model import gpt, initialization, primitives, sampling
 from distgpt.optim import adam, compression
 
@@ -17,6 +17,7 @@ SCRATCH_FLOATS = 192 * 1024  # for `Arithmetic.scratch`
 KERNELS: tuple[Kernel, ...] = (
     primitives.matmul,
     prepacking.prepack,
+    assistants.assist,
     initialization.fill_constant,
     initialization.fill_random,
     initialization.attend_to_previous_token,

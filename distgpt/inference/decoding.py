@@ -7,17 +7,19 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from distgpt.data.vocabulary import Vocabulary
+from distgpt.engine.assistants import Assistants, assist
 from distgpt.engine.engines import Engine, allocate, empty_batch
 from distgpt.inference.scoring import scoring_capacity
 from distgpt.model.activations import Batch
 from distgpt.model.gpt import Model, forward
 from distgpt.model.kv_cache import KVCache, kv_cache_size
 from distgpt.model.matrix import Floats, Matrix, row, slice_cols
-from distgpt.model.parameters import Shape
+from distgpt.model.parameters import Shape, parameter_count
 from distgpt.model.sampling import SamplingRule, sample_tokens
 
 MAX_TOGETHER = 32
 MAX_CACHE_FLOATS = 64 << 20
+MIN_SHARED_PARAMETERS = 2_000_000  # One core decodes a smaller model as fast as several.
 
 
 class Start(NamedTuple):
@@ -36,12 +38,16 @@ def group_size(shape: Shape) -> int:
 class Decoder:
     """Each sequence has a window of at most a context of tokens. The first `cached` are in the KV cache."""
 
-    def __init__(self, engine: Engine, model: Model, vocabulary: Vocabulary, sequences: int) -> None:
+    def __init__(
+        self, engine: Engine, model: Model, vocabulary: Vocabulary, sequences: int, threads: int = 1
+    ) -> None:
         self.engine, self.model, self.vocabulary = engine.caching(), model, vocabulary
         self.capacity = scoring_capacity(model.shape)
         self.workspace_for = engine.workspaces(model.shape, self.capacity._replace(rows=sequences))
         self.batch = empty_batch(self.capacity.rows)
         self.cache = KVCache(allocate(kv_cache_size(model.shape, sequences)), sequences)
+        is_large = parameter_count(model.shape) >= MIN_SHARED_PARAMETERS
+        self.assistants = Assistants(engine[assist], self.workspace_for(1).linear, (threads - 1) * is_large)
         self.windows: list[list[int]] = [[] for _ in range(sequences)]
         self.cached = [0] * sequences
         self._keys, self._drawn = allocate(sequences, "q"), allocate(sequences, "q")
@@ -100,6 +106,8 @@ class Decoder:
             tokens[i], positions[i], owners[i] = windows[sequence][-1], cached[sequence], sequence
             cached[sequence] += 1
         work = self.workspace_for(len(sequences))
+        if len(sequences) == 1:
+            self.assistants.wake()
         self.engine[forward](self.model, self._batch_of(len(sequences)), work, self.cache)
         return work.activations.logits
 

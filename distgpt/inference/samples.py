@@ -11,7 +11,7 @@ from distgpt.data.split import LONGEST_SHORT
 from distgpt.engine.engines import Engine
 from distgpt.inference.decoding import Decoder, Start, group_size, log_sum_exp
 from distgpt.inference.healing import possible_starts, weigh_starts
-from distgpt.inference.parallel import in_parallel
+from distgpt.inference.parallel import in_parallel, thread_count
 from distgpt.inference.prompts import encode_prompt
 from distgpt.inference.sample_text import SampleText
 from distgpt.model.gpt import Model
@@ -33,11 +33,11 @@ class SampleWriter:
 
     def __init__(self, engine: Engine, model: Model, description: Description, sampling: Sampling) -> None:
         self.engine, self.model, self.vocabulary = engine, model, description.vocabulary
+        self.count = sampling.count or (LINES if description.settings.lines else 1)
         self.prompt, tokens = encode_prompt(description, sampling.prompt)
         self.starts = possible_starts(description, self.prompt, tokens)
         weighed = weigh_starts(self._decoder(1), self.starts) if len(self.starts) > 1 else []
         self.start_log_probs = [log_sum_exp(list(log_probs.values())) for log_probs in weighed]
-        self.count = sampling.count or (LINES if description.settings.lines else 1)
         usual_length = LONGEST_SHORT if description.short_documents else PASSAGE
         self.length = usual_length if sampling.length is None else sampling.length
         self.rule = SamplingRule(sampling.temperature, sampling.top_k, sampling.top_p)
@@ -64,7 +64,8 @@ class SampleWriter:
                     yield from (text, None)
 
     def _decoder(self, sequences: int) -> Decoder:
-        return Decoder(self.engine, self.model, self.vocabulary, sequences)
+        threads = thread_count(self.engine) if self.count == 1 else 1  # Otherwise each has its own samples.
+        return Decoder(self.engine, self.model, self.vocabulary, sequences, threads)
 
     def _whole(self, decoder: Decoder, numbers: tuple[int, ...], abandoned: threading.Event) -> list[str]:
         written: list[list[str]] = [[] for _ in numbers]

@@ -101,9 +101,8 @@ class TrainedModel:
 
     def _warn_if_untrained(self) -> None:
         description = self.checkpoint.description
-        progress, lengths = description.progress, self.vocabulary.lengths
-        guessing = math.log(len(lengths)) * len(lengths) / sum(lengths)  # roughly, in nats a character
-        has_learnt = progress.best_loss is not None and progress.best_loss < 0.75 * guessing
+        progress = description.progress
+        has_learnt = progress.best_loss is not None and progress.best_loss < 0.75 * description.guessing_loss
         is_early = progress.updates < (
             MIN_STEPS if progress.finished else max(MIN_STEPS, self.settings.warmup)
         )

@@ -1,6 +1,7 @@
 """The fast matrix product, which replaces `model.primitives.matmul` in compiled code.
 
     blocking.py       the loop nest, over blocks that fit the caches
+    one_row.py        the product of a single row, which threads can share
     packing.py        turns a block of a factor into a panel, by calling the next two
     rounding.py       rounds numbers to 16 or 8 bits, several to a lane
     panels.py         the layout of a panel
@@ -11,5 +12,5 @@
     instructions.py   picks among them for a CPU
     vectors.py        helpers for writing vector instructions in LLVM
 
-The first two are Python that Numba compiles. The others are Python that writes LLVM code.
+The first three are Python that Numba compiles. The others are Python that writes LLVM code.
 """

@@ -6,6 +6,7 @@ then used by many tiles.
 
 from distgpt.engine.dialect import address, external
 from distgpt.engine.matmul import amx, instructions
+from distgpt.engine.matmul.one_row import one_row
 from distgpt.engine.matmul.packing import (
     DEPTH_LANES,
     LEFT_ROWS,
@@ -23,7 +24,7 @@ from distgpt.engine.matmul.packing import (
 from distgpt.engine.matmul.rounding import MAX_ROWS
 from distgpt.engine.prepacking import find_prepacked
 from distgpt.model.matrix import Floats, Matrix, row, slice_cols, slice_rows, transposed
-from distgpt.model.primitives import Arithmetic, real
+from distgpt.model.primitives import Arithmetic
 
 multiply_panels, configure_tiles = external(instructions.multiply_panels), external(amx.configure_tiles)
 
@@ -32,26 +33,11 @@ SMALL = 32 * 32 * 32  # multiplications below which rounding the factors costs m
 
 def matmul(out: Matrix, a: Matrix, b: Matrix, accumulate: bool, arithmetic: Arithmetic) -> None:
     if a.rows == 1 and b.col_stride == 1:
-        one_row(out, a, b, accumulate)
+        one_row(out, a, b, accumulate, arithmetic.scratch)
     else:
         prepacked = find_prepacked(arithmetic.prepacked, address(b.data), b)
         bits = arithmetic.bits if prepacked or a.rows * a.cols * b.cols >= SMALL else 32
         tiled(out, a, transposed(b), accumulate, bits, address(arithmetic.scratch), prepacked)
-
-
-def one_row(out: Matrix, a: Matrix, b: Matrix, accumulate: bool) -> None:
-    """Decoding one sequence uses each weight once, so the best order is the one in memory."""
-    x, step, fours = a.data, a.col_stride, b.rows & -4
-    for k in range(0, fours, 4):  # Four rows at a time, to write the result less often.
-        x0, x1, x2, x3 = x[k * step], x[(k + 1) * step], x[(k + 2) * step], x[(k + 3) * step]
-        b0, b1, b2, b3 = row(b, k), row(b, k + 1), row(b, k + 2), row(b, k + 3)
-        for j in range(b.cols):
-            before = out.data[j] if accumulate or k else real(0)
-            out.data[j] = before + x0 * b0[j] + x1 * b1[j] + x2 * b2[j] + x3 * b3[j]
-    for k in range(fours, b.rows):
-        factor, values = x[k * step], row(b, k)
-        for j in range(b.cols):
-            out.data[j] = factor * values[j] + (out.data[j] if accumulate or k else real(0))
 
 
 def tiled(

@@ -19,7 +19,8 @@ LEFT_ROWS = 3 * 96  # 96 rows are whole tiles on every CPU.
 RIGHT_BYTES = 384 * 1024  # so that it stays in the second-level cache
 
 # Places in the scratch buffer, in bytes.
-LEFT_SCALES, RIGHT_SCALES, UNTRANSPOSED = 0, 4 * MAX_ROWS, 8 * MAX_ROWS
+MAILBOX_BYTES = 256  # for `one_row.py`
+LEFT_SCALES, RIGHT_SCALES, UNTRANSPOSED = (MAILBOX_BYTES + 4 * MAX_ROWS * i for i in range(3))
 LEFT = UNTRANSPOSED + 4 * 16 * (DEPTH_LANES + 16)
 RIGHT = LEFT + 4 * (LEFT_ROWS + 16) * (DEPTH_LANES + 16)
 SCRATCH_BYTES = RIGHT + RIGHT_BYTES
