@@ -127,7 +127,7 @@ class Training:
             "--time",
             seconds,
             "--log-every",
-            max(1, int(3e10 / load.flops() / load.batch / load.context)),
+            max(1, int(2e10 / load.flops() / load.batch / load.context)),
         ]
         quiet = ["--eval-every", 0, "--samples", 0, "--run", self.run]
         self.process = start_distgpt(*load.options(characters), *pace, *quiet, *more, **details)

@@ -34,7 +34,9 @@ def race(
     load: Workload, sides: list[tuple[str, str]], peer: Peer, rounds: int
 ) -> tuple[list[str], list[float]]:
     """For each (cap, precision), the precision that distgpt used. Then their speeds, and last the peer's."""
-    seconds = max(1.5, load.flops() * load.context * load.batch / 8e10)
+    seconds = max(
+        1.5, 4.5 * load.context * load.batch / peer.speed(0.1)
+    )  # Time for a few of the peer's steps
     used = {}
 
     def ours(cap: str, precision: str) -> float:
@@ -43,7 +45,7 @@ def race(
         return speed
 
     runners = [lambda side=side: ours(*side) for side in sides]
-    speeds = alternate([*runners, lambda: peer.speed(0.75 * seconds)], rounds)
+    speeds = alternate([*runners, lambda: peer.speed(0.6 * seconds)], rounds)
     return list(used.values()), speeds
 
 

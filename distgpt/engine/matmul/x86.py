@@ -34,7 +34,13 @@ def vpdpbusd(code: Code, sums: Value, left: Value, right: Value) -> Value:
 def vpmaddubsw(code: Code, sums: Value, left: Value, right: Value) -> Value:
     name = "llvm.x86.avx2.pmadd.ub.sw" if code.lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
     products = code.instruction(name, code.int16s, *code.cast(code.int8s, left, right))
-    return code.add(code.bitcast(sums, code.int16s), products)
+    return in_register(code, code.add(code.bitcast(sums, code.int16s), products))
+
+
+def in_register(code: Code, vector: Value) -> Value:
+    """The same vector, out of an empty instruction. LLVM would reorder the sums, and run out of registers."""
+    kind = ir.FunctionType(vector.type, [vector.type])
+    return code.asm(kind, "", "=v,0", [vector], side_effect=True)
 
 
 def widen(code: Code, sums: Value, narrow_sums: Value) -> Value:
