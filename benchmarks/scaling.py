@@ -98,6 +98,8 @@ def family(pid: int) -> list[psutil.Process]:
 def logged(training: Training, lines: int) -> list[str]:
     metrics = training.run / "metrics.jsonl"
     while not metrics.exists() or len(found := metrics.read_text().splitlines()) < lines:
+        if training.process.poll() is not None:
+            raise SystemExit(f"The run ended too early.\n{training.process.communicate()[1]}")
         time.sleep(0.05)
     return found
 

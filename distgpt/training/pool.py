@@ -27,7 +27,8 @@ from distgpt.training.worker import work
 
 TRIES = 5  # workers that may fail one after another, in one place or on one task
 SETTLED_SECONDS = 30  # An idle worker that has lived this long resets the count of its place.
-LOOK_SECONDS = 0.25
+LOOK_SECONDS = 0.25  # between looks at the workers, while a task has taken that long
+QUIET_SECONDS = 1.0  # between them otherwise, and between readings of a worker's CPU time
 IDLE_SECONDS = 0.02  # for which all must be idle, to show that no ticket is on its way
 
 Meanwhile = Callable[[int], float]
@@ -58,6 +59,7 @@ class Worker:
 
     def watch(self, now: float) -> None:
         self.changes, self.watchdog = self.line[CHANGES], Watchdog(self.process.pid or 0, now)
+        self.asked = now
 
     def end(self) -> int:
         """Returns its exit code, once it is surely dead and can write no more."""
@@ -127,12 +129,13 @@ class Pool:
 
     def _wait(self, meanwhile: Meanwhile | None) -> None:
         """Until every part is complete."""
-        posted_again: list[int] = []
+        began, posted_again = self.clock.now(), list[int]()
         while not self.board.is_complete():
             timeout = meanwhile(self.board.stages_done()) if meanwhile else LOOK_SECONDS
             self.board.wait_for_bell(min(timeout, IDLE_SECONDS if self._loss else LOOK_SECONDS))
             self.stop.check()
-            if self.clock.now() - self._looked >= LOOK_SECONDS:
+            now = self.clock.now()
+            if now - self._looked >= (LOOK_SECONDS if now - began >= LOOK_SECONDS else QUIET_SECONDS):
                 self._look(0)
             if self._loss and self._all_are_idle():
                 posted_again.append(self.board.post_again())
@@ -178,6 +181,9 @@ class Pool:
         if worker.changes != worker.line[CHANGES]:
             worker.watch(now)
             return False
+        if now - worker.asked < QUIET_SECONDS:
+            return False
+        worker.asked = now
         # If the workers that it replaced froze too, the fault may be a slow disk. Starting reads many files.
         timeout_factor = (1 + worker.failures * (not worker.line[COMPLETED])) * (1 if worker.is_ready else 3)
         if not worker.is_ready:
