@@ -12,12 +12,13 @@ from processes import stage as stage
 from processes import undisturbed as undisturbed
 from support import distgpt, metrics_of
 
+from distgpt.cluster import agreement
 from distgpt.data.portuguese import write_corpus
 from distgpt.errors import InputError, StoppedError
 from distgpt.runs import text as run_text
 from distgpt.runs.folder import RunFolder
 from distgpt.runs.text import same_corpus
-from distgpt.startup import resume, start
+from distgpt.startup import resume
 from distgpt.startup.session import run_training
 from distgpt.training.listener import Listener
 from distgpt.training.watchdog import Clock
@@ -115,7 +116,7 @@ def test_only_typed_options_are_compared(train, tmp_path):
 
 def test_workers_that_nobody_typed_follow_the_machine(train, tmp_path, monkeypatch):
     train(tmp_path / "run", workers=None, shards=2, steps=4, stop_at=2)
-    monkeypatch.setattr(start, "usable_cores", lambda: 1)
+    monkeypatch.setattr(agreement, "usable_cores", lambda: 1)
     assert "workers 1, shards 2" in train(resume=tmp_path / "run")
 
 
