@@ -104,9 +104,10 @@ def test_more_time_or_text_gives_more_sub_words(corpus):
 
     for counts in (
         [count(10**9, time) for time in (5, 60, 600, 8 * HOUR)],
-        [count(text, 10) for text in (200_000, 10**6, 10**8)],
+        [count(text, 10) for text in (500_000, 10**6, 10**8)],
     ):
         assert counts == sorted(counts) and counts[0] < counts[-1]
+    assert count(350_000, 20) == "chars" != count(10**6, 60)  # Each has time for about ten passes.
 
 
 def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus):

@@ -14,6 +14,7 @@ SHAPE = ("preset", "layers", "heads", "width", "context")
 SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of names and the like are shorter.
 SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has time for
 MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
+SMALL_TEXT = 1_000_000  # characters. Below that, the most passes fall in proportion.
 LEAST_SAVING = 0.1  # as in `Learnt`
 MOST_TOKENS = 16_384
 
@@ -54,7 +55,7 @@ def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> st
         reach = chooser.tokens_for(chooser.drafted(REFERENCE, is_chosen=True))
     except NoRoomError:
         return "chars"
-    if not SHORTEST_TEXT <= reach <= MOST_PASSES * text:
+    if not SHORTEST_TEXT <= reach <= MOST_PASSES * min(1, text / SMALL_TEXT) * text:
         return "chars"
     # A larger run affords a larger head, but each token must occur often enough in the text to be learnt.
     size = 2 ** round(math.log2(min(4096 * (reach / 4e6) ** 0.25, 2 * math.sqrt(text), MOST_TOKENS)))
