@@ -3,6 +3,7 @@
 Steps are timed on one core here, and then shared out among cores that this machine may not have.
 """
 
+from array import array
 from copy import replace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -43,9 +44,12 @@ class ImaginedRun(NamedTuple):
 
 
 def corpus_of_length(tokens: int, vocabulary: Vocabulary) -> Corpus:
-    """One document of equal tokens, in a sparse file: the rules look only at lengths."""
-    with (path := SCRATCH / str(tokens)).open("wb") as file:
-        file.truncate(2 * tokens)
+    """One document of equal tokens: the rules look only at lengths."""
+    if not (path := SCRATCH / str(tokens)).exists():
+        with path.open("wb") as file:
+            file.truncate(2 * tokens)
+            if vocabulary.is_subword:  # Its token 0 would begin a document.
+                file.writelines(array("H", [FIRST_LEARNT]) * 10**6 for _ in range(tokens // 10**6 + 1))
     held_out = held_out_size(tokens)
     return Corpus(vocabulary, Stream(path, tokens - held_out), Stream(path, held_out), "", (), ())
 

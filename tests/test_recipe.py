@@ -110,6 +110,12 @@ def test_more_time_or_text_gives_more_sub_words(corpus):
     assert count(350_000, 20) == "chars" != count(10**6, 60)  # Each has time for about ten passes.
 
 
+@pytest.mark.parametrize(("text", "workers"), [(76 * 10**6, 2), (76 * 10**6, 16), (300 * 10**6, 64)])
+def test_a_night_on_a_library_gets_sub_words(corpus, text, workers):
+    given = {"data": ("text",), "workers": workers, "time": 8 * HOUR}
+    assert subword_count(given, corpus(text), Machine(workers=workers)) == 16_384
+
+
 def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus):
     text = corpus(10**6)
     choice = choice_of(text, time=8 * HOUR)

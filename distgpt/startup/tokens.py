@@ -15,6 +15,7 @@ SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of na
 SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has time for
 MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
 SMALL_TEXT = 1_000_000  # characters. Below that, the most passes fall in proportion.
+LARGE_TEXT = 10_000_000  # From here on, a long run gets a model that is far slower than the REFERENCE.
 LEAST_SAVING = 0.1  # as in `Learnt`
 MOST_TOKENS = 16_384
 
@@ -53,9 +54,12 @@ def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> st
         return "chars"
     try:
         reach = chooser.tokens_for(chooser.drafted(REFERENCE, is_chosen=True))
+        read, most = reach, MOST_PASSES * min(1, text / SMALL_TEXT) * text
+        if reach > most and text >= LARGE_TEXT:
+            read = chooser.tokens_for(chooser.largest_size())
     except NoRoomError:
         return "chars"
-    if not SHORTEST_TEXT <= reach <= MOST_PASSES * min(1, text / SMALL_TEXT) * text:
+    if not SHORTEST_TEXT <= read <= most:
         return "chars"
     # A larger run affords a larger head, but each token must occur often enough in the text to be learnt.
     size = 2 ** round(math.log2(min(4096 * (reach / 4e6) ** 0.25, 2 * math.sqrt(text), MOST_TOKENS)))
