@@ -14,6 +14,7 @@ from distgpt.data.vocabulary import Vocabulary
 from distgpt.errors import NoRoomError
 from distgpt.model.parameters import parameter_count
 from distgpt.startup.choosing import choose
+from distgpt.startup.sharding import largest_batch
 from distgpt.startup.sizes import PRESETS
 from distgpt.startup.tokens import subword_count
 from distgpt.training.job import memory_needed, place_in, windows_in_turn
@@ -114,6 +115,17 @@ def test_more_time_or_text_gives_more_sub_words(corpus):
 def test_a_night_on_a_library_gets_sub_words(corpus, text, workers):
     given = {"data": ("text",), "workers": workers, "time": 8 * HOUR}
     assert subword_count(given, corpus(text), Machine(workers=workers)) == 16_384
+
+
+def test_a_large_text_gets_a_larger_batch_where_that_puts_idle_cores_to_good_use(corpus):
+    text = corpus(8 * 10**7)
+    settings = chosen(text, 64, time=8 * HOUR)
+    assert (
+        settings.workers
+        == settings.batch
+        == 64
+        > largest_batch(math.inf, text.train.length, settings.context)
+    )
 
 
 def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus):

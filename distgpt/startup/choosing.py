@@ -18,6 +18,7 @@ from distgpt.startup.sizes import ARTICLE, PRESETS, Size, draft_of, sizes_for
 TOKENS_PER_PARAMETER = 8  # With fewer, a smaller model gets further in the same time.
 REPEAT_DECAY_PASSES = 20  # Each pass teaches less. This one teaches 1/e of what the first did.
 SHORTEST_PASS = 250_000  # tokens. A model needs some steps to learn from even the smallest text.
+LARGE_TEXT = 10_000_000  # characters. From here on, the time limits a run more than the text does.
 
 UNTIMED_CHARACTERS = 4e6, 3e8  # Without --time or --steps a run is one pass, but within these.
 UNTIMED_CHARACTERS_PER_PARAMETER = 16  # Without --time, a smaller model keeps the run short.
@@ -117,12 +118,17 @@ class Chooser:
             draft = doubled(draft, self.untimed_tokens, self.text)
         if "shards" in given:
             return draft
-        if not draft.time or self.machine.hardware.ranks == 1:
+        if not draft.time:
             return self.shared_out(draft)
         enough = most_passes(self.characters) * self.text
-        if "steps" in given:
+        if given.get("steps"):
             enough = min(enough, given["steps"] * draft.step_tokens)
-        return Planner(self.machine, self.workers, given, self.text, enough).best(draft, self.shared_out)
+        planner = Planner(self.machine, self.workers, given, self.text, enough)
+        if self.machine.hardware.ranks > 1:
+            return planner.best(draft, self.shared_out)
+        draft = self.shared_out(draft)
+        leaves_cores_idle = draft.batch < self.workers and self.characters >= LARGE_TEXT
+        return planner.amortized(draft) if leaves_cores_idle else draft
 
     def shared_out(self, draft: Settings) -> Settings:
         if draft.time and "batch" not in self.given:

@@ -30,7 +30,7 @@ class Planner:
         best: Settings | None = None
         for plan in self._plans(draft):
             plan = shared_out(plan)
-            plan = self._amortized(plan) if plan.ranks != 1 else plan
+            plan = self.amortized(plan) if plan.ranks != 1 else plan
             if best is None or self._effective_tokens(plan) > LEAST_GAIN * self._effective_tokens(best):
                 best = plan
         assert best
@@ -54,13 +54,14 @@ class Planner:
             if "wire" not in self.given:
                 yield replace(draft, ranks=ranks, microbatch=long, wire="int4")
 
-    def _amortized(self, plan: Settings) -> Settings:
+    def amortized(self, plan: Settings) -> Settings:
         """With the batch that gives the most effective tokens."""
         if not self.machine.has_room(plan):
             return replace(plan, microbatch=0)
         unit = (plan.ranks or self.machine.hardware.ranks) * self.workers
         while "batch" not in self.given:
-            batch = min(round_up(int(GROWTH * plan.batch) + 1, unit), 2 * plan.batch)
+            batch = round_up(int(GROWTH * plan.batch) + 1, unit)
+            batch = min(batch, 2 * plan.batch, unit if plan.batch < unit else batch)
             larger = sharded(replace(plan, batch=batch, workers=self.workers), self.workers, self.machine)
             if not self.machine.has_room(larger):
                 break

@@ -5,7 +5,7 @@ from typing import Any
 
 from distgpt.data.corpus import Corpus, in_subwords, learn_tokens
 from distgpt.errors import Logger, NoRoomError
-from distgpt.startup.choosing import Chooser
+from distgpt.startup.choosing import LARGE_TEXT, Chooser
 from distgpt.startup.sharding import Machine
 from distgpt.startup.sizes import Size, power_of_two, usual_length
 
@@ -15,7 +15,6 @@ SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of na
 SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has time for
 MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
 SMALL_TEXT = 1_000_000  # characters. Below that, the most passes fall in proportion.
-LARGE_TEXT = 10_000_000  # From here on, a long run gets a model that is far slower than the REFERENCE.
 LEAST_SAVING = 0.1  # as in `Learnt`
 MOST_TOKENS = 16_384
 
@@ -55,7 +54,7 @@ def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> st
     try:
         reach = chooser.tokens_for(chooser.drafted(REFERENCE, is_chosen=True))
         read, most = reach, MOST_PASSES * min(1, text / SMALL_TEXT) * text
-        if reach > most and text >= LARGE_TEXT:
+        if reach > most and text >= LARGE_TEXT:  # Its model would be far slower than the REFERENCE.
             read = chooser.tokens_for(chooser.largest_size())
     except NoRoomError:
         return "chars"
