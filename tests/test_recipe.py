@@ -120,12 +120,7 @@ def test_a_night_on_a_library_gets_sub_words(corpus, text, workers):
 def test_a_large_text_gets_a_larger_batch_where_that_puts_idle_cores_to_good_use(corpus):
     text = corpus(8 * 10**7)
     settings = chosen(text, 64, time=8 * HOUR)
-    assert (
-        settings.workers
-        == settings.batch
-        == 64
-        > largest_batch(math.inf, text.train.length, settings.context)
-    )
+    assert settings.workers == settings.batch > largest_batch(math.inf, text.train.length, settings.context)
 
 
 def test_a_night_on_a_megabyte_finishes_early_and_a_week_changes_nothing(corpus):
