@@ -34,9 +34,8 @@ def race(
     load: Workload, sides: list[tuple[str, str]], peer: Peer, rounds: int
 ) -> tuple[list[str], list[float]]:
     """For each (cap, precision), the precision that distgpt used. Then their speeds, and last the peer's."""
-    seconds = max(
-        1.5, 4.5 * load.context * load.batch / peer.speed(0.1)
-    )  # Time for a few of the peer's steps
+    peer_step_seconds = load.context * load.batch / peer.speed(0.1)
+    seconds = max(1.5, 4.5 * peer_step_seconds)
     used = {}
 
     def ours(cap: str, precision: str) -> float:

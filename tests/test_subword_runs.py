@@ -120,7 +120,7 @@ def test_auto_chooses_sub_words_for_a_book_and_says_so(book):
 
 
 @pytest.mark.usefixtures("steady")
-def test_the_head_is_fast_only_for_a_few_passes(book, steady):
+def test_the_head_is_fast_only_for_a_few_passes(book):
     few, many = (api.dry_run(book, time=time).settings for time in (3, 40))
     assert few.fast_head and not few.dropout
     assert many.tokens != "chars" and many.dropout and not many.fast_head

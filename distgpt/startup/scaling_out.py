@@ -60,8 +60,8 @@ class Planner:
             return replace(plan, microbatch=0)
         unit = (plan.ranks or self.machine.hardware.ranks) * self.workers
         while "batch" not in self.given:
-            batch = round_up(int(GROWTH * plan.batch) + 1, unit)
-            batch = min(batch, 2 * plan.batch, unit if plan.batch < unit else batch)
+            wanted = unit if plan.batch < unit else round_up(int(GROWTH * plan.batch) + 1, unit)
+            batch = min(wanted, 2 * plan.batch)
             larger = sharded(replace(plan, batch=batch, workers=self.workers), self.workers, self.machine)
             if not self.machine.has_room(larger):
                 break
