@@ -7,6 +7,7 @@ from distgpt.data.portuguese import write_corpus
 from distgpt.engine.compiled import code_folder, code_name, machine_code
 from distgpt.engine.engines import load_engine
 from distgpt.engine.target import this_machine
+from distgpt.startup.speed import Stopwatch
 from distgpt.system.files import CACHE_VARIABLE
 
 if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
@@ -72,3 +73,9 @@ def sentences(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "sentences.txt"
     write_corpus(path, 400)
     return path
+
+
+@pytest.fixture
+def steady(monkeypatch):
+    """A machine that trains on 100,000 tokens a second, whatever the model."""
+    monkeypatch.setattr(Stopwatch, "step_seconds", lambda _, settings: settings.step_tokens / 100_000)

@@ -6,11 +6,21 @@ import sys
 import time
 from pathlib import Path
 
+from distgpt.training.listener import Listener
+
 ROOT = Path(__file__).resolve().parent.parent
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
 
 # Trains in a fraction of a second.
 TINY = ["--layers", 1, "--heads", 2, "--width", 16, "--context", 16, "--batch", 4, "--samples", 0]
+
+
+class Notes(Listener):
+    def __init__(self):
+        self.lines = []
+
+    def note(self, text):
+        self.lines.append(text)
 
 
 def distgpt(*words, status=0, launch=LAUNCH, **details):

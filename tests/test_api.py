@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, distgpt, metrics_of
+from support import ROOT, Notes, distgpt, metrics_of
 from trained_runs import QUICK, SMALL
 
 import distgpt as api
@@ -15,7 +15,6 @@ from distgpt.model.parameters import named_matrices
 from distgpt.runs.journal import read_history
 from distgpt.startup.session import run_training
 from distgpt.training import recorders
-from distgpt.training.listener import Listener
 
 pytest_plugins = ["trained_runs"]
 
@@ -28,14 +27,6 @@ sampler = lambda step, index, tokens: stride * step + index
 run = distgpt.train({data!r}, run={run!r}, steps=5, sampler=sampler, **{options!r})
 print(run.step, len(distgpt.load(run).sample("O", length=3)))
 """
-
-
-class Notes(Listener):
-    def __init__(self):
-        self.lines = []
-
-    def note(self, text):
-        self.lines.append(text)
 
 
 def weights(run):

@@ -5,7 +5,7 @@ import os
 import shlex
 
 import pytest
-from support import TINY, as_json, distgpt, metrics_of, weights_of
+from support import TINY, Notes, as_json, distgpt, metrics_of, weights_of
 
 import distgpt as api
 from distgpt.data.portuguese import write_corpus
@@ -120,3 +120,25 @@ def test_more_time_does_not_lift_the_limit_that_the_text_sets(essay, tmp_path):
     steps = as_json("status", tmp_path / "run")["settings"]["steps"]
     assert api.dry_run(resume=tmp_path / "run", time="9h").settings.steps == steps > 1
     assert api.dry_run(essay, init_from=tmp_path / "run", time="8h").seconds < 600
+
+
+@pytest.mark.usefixtures("steady")
+def test_a_resume_with_far_more_time_names_the_new_run_that_would_do_better(tmp_path):
+    write_corpus(text := tmp_path / "my text.txt", 20_000)
+    options = {"tokens": "chars", "holdout": "tail", "workers": 1}
+    run = api.train(text, **options, time=0.5, lr=0.01, run=tmp_path / "run")
+
+    def advice(run, time):
+        notes = Notes()
+        api.dry_run(resume=run.path, time=time, listener=notes)
+        return [line for line in notes.lines if "too small" in line or "A new run" in line]
+
+    cause, cure = advice(run, "8h")
+    assert "too small to make good use of 8h00m" in cause
+    words = shlex.split(cure[cure.index("--data") :], posix=os.name != "nt")
+    assert [word.strip('"') for word in words] == [
+        "--data", str(text), "--holdout", "tail", "--tokens", "chars", "--workers", "1", "--time", "8h00m"
+    ]  # fmt: skip
+    assert api.dry_run(text, **options, time="8h00m").settings.width > 2 * run.description.settings.width
+    assert not advice(run, 1.9)
+    assert not advice(api.train(text, **options, time=0.5, preset="tiny", run=tmp_path / "own"), "8h")

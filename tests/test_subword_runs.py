@@ -12,7 +12,6 @@ import distgpt as api
 from distgpt.data.portuguese import write_corpus
 from distgpt.errors import InputError
 from distgpt.runs import text as run_text
-from distgpt.startup.speed import Stopwatch
 
 SMALL = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 4, "samples": 0, "workers": 1}
 
@@ -27,12 +26,6 @@ def parent(sentences, tmp_path_factory):
 def book(tmp_path_factory):
     write_corpus(path := tmp_path_factory.mktemp("book") / "book.txt", 12_000)
     return path
-
-
-@pytest.fixture
-def steady(monkeypatch):
-    """A machine that trains on 100,000 tokens a second, whatever the model."""
-    monkeypatch.setattr(Stopwatch, "step_seconds", lambda _, settings: settings.step_tokens / 100_000)
 
 
 def test_losses_are_in_nats_a_character(parent):

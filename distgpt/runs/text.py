@@ -87,7 +87,7 @@ def kept_pipe(run: Path) -> Path:
     return (run if run.is_dir() else run.parent) / PIPED
 
 
-def _reading_from(piped: Path, settings: Settings) -> Settings:
+def reading_from(piped: Path, settings: Settings) -> Settings:
     data, val_data = (
         tuple(str(piped) if path == STDIN else path for path in paths)
         for paths in (settings.data, settings.val_data)
@@ -132,7 +132,7 @@ def stored_corpus(description: Description) -> Corpus | None:
 def same_corpus(description: Description, run: Path, piped: Path | None = None) -> Corpus:
     """The run's text, which must not have changed. `piped` replaces the copy of a pipe that the run keeps."""
     original = settings_here(description, lambda _: None)
-    settings = _reading_from(piped or kept_pipe(run), original)
+    settings = reading_from(piped or kept_pipe(run), original)
     for name, paths in (("--data", settings.data), ("--val-data", settings.val_data)):
         if missing := [path for path in paths if not os.path.exists(path)]:
             raise InputError(f"The text of {run} is not at {missing[0]}. Say where it is now with {name}.")

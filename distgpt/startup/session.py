@@ -16,12 +16,13 @@ from distgpt.cluster.launcher import is_distributed
 from distgpt.errors import InputError
 from distgpt.optim.adam import State
 from distgpt.options import accepted, command
-from distgpt.runs.checkpoint import Description
+from distgpt.runs.checkpoint import Checkpoint, Description
 from distgpt.runs.claim import claim, claim_numbered, claim_vacant, require_vacant, resume_command, writing
 from distgpt.runs.folder import RunFolder, find_checkpoint
 from distgpt.runs.owner import Ownership
 from distgpt.settings import Settings
 from distgpt.startup.forecast import Forecast, forecast_of, summary_of
+from distgpt.startup.outgrown import outgrown_notice
 from distgpt.startup.resume import continued, default_folder, extension, newest_run
 from distgpt.startup.start import Start, followed_run, new_run, require_room_to_load, resumed_run
 from distgpt.startup.supervise import supervise
@@ -79,6 +80,7 @@ def open_session(
 class Session:
     """Each `_prepare` method sets `start`, and `claim_folder` for when all ranks have accepted it."""
 
+    hardware: Hardware
     start: Start
     claim_folder: Callable[[], Launch]
 
@@ -124,7 +126,7 @@ class Session:
 
     def _prepare(self, hardware: Hardware) -> Description | None:
         """The run to train, or None if it has already finished."""
-        source, run = self._find_source(), self.places.run
+        self.hardware, source, run = hardware, self._find_source(), self.places.run
         if source is None:
             return self._prepare_new(hardware)
         origin = RunFolder(source if source.is_dir() else source.parent)
@@ -138,7 +140,7 @@ class Session:
         if (source := self._find_source()) is None:
             return self._prepare_new(hardware)
         checkpoint = find_checkpoint(source, "last", self.note)
-        self.start = resumed_run(checkpoint, source, self.typed, self.sampler, self.recorder)
+        self._start_from(checkpoint, source)
         return self.start.description
 
     def _find_source(self) -> Path | None:
@@ -194,7 +196,7 @@ class Session:
             self.note(f"To train it further: {extension(stored, display_path(origin.path))}")
             self.claim_folder = lambda: Launch(origin.path, stored, trained=False)
             return None
-        self.start = resumed_run(checkpoint, origin.path, self.typed, self.sampler, self.recorder)
+        self._start_from(checkpoint, origin.path)
         self.claim_folder = lambda: Launch(origin.path, self.start.description, trained=True)
         return self.start.description
 
@@ -202,7 +204,7 @@ class Session:
         """Go on from a checkpoint in a new folder, which gets the metrics and the best model so far."""
         require_vacant(folder)
         checkpoint = find_checkpoint(source, "last", self.note, State._fields)
-        self.start = resumed_run(checkpoint, source, self.typed, self.sampler, self.recorder)
+        self._start_from(checkpoint, source)
         description, progress = self.start.description, self.start.description.progress
         is_in_its_run = checkpoint.path == origin.file_of(progress.step)
 
@@ -222,6 +224,11 @@ class Session:
 
         self.claim_folder = claim_folder
         return description
+
+    def _start_from(self, checkpoint: Checkpoint, run: Path) -> None:
+        self.start = resumed_run(checkpoint, run, self.typed, self.sampler, self.recorder)
+        for line in outgrown_notice(checkpoint.description, self.start, run, self.hardware):
+            self.note(line)
 
     def _hold(self, owner: Ownership) -> Ownership:
         self.owner = self.cleanup.enter_context(closing(owner))

@@ -18,6 +18,10 @@ class Size(NamedTuple):
     context: int
     batch: int
 
+    @classmethod
+    def of(cls, settings: Settings) -> Size:
+        return cls(*(getattr(settings, name) for name in cls._fields))
+
     @property
     def parameters(self) -> int:
         """Of the blocks, which do not depend on the text."""
