@@ -111,6 +111,9 @@ class Settings:
     schedule: str = optimizer(
         str, "after the warm-up: flat and then linear, or a cosine", "linear", choices=("linear", "cosine")
     )
+    cooldown: float = optimizer(
+        float, "share of the run, at its end, over which a linear schedule falls", 0.6, low=0.01, high=1
+    )
     clip: float = optimizer(float, "the largest global norm of a gradient; 0 never clips", 1.0)
     weight_decay: float = optimizer(float, "AdamW's decay, of all matrices but the embeddings", high=1000)
     beta1: float = optimizer(
@@ -124,6 +127,12 @@ class Settings:
         bool,
         "give the head the embeddings' rate and no decay (default: for a few passes in sub-words)",
         False,
+    )
+    negatives: int = optimizer(
+        int,
+        "sampled softmax: tell each target from so many drawn tokens; 0: all (default: as suits --tokens)",
+        0,
+        high=MAX_TOKENS,
     )
 
     workers: int = machine(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 from distgpt.data import batches
 from distgpt.engine import assistants, losses, prepacking
-from distgpt.model import gpt, initialization, primitives, sampling
+from distgpt.model import gpt, initialization, primitives, sampled_softmax, sampling
 from distgpt.optim import adam, compression
 
 type Kernel = Callable[..., Any]
@@ -30,6 +30,10 @@ KERNELS: tuple[Kernel, ...] = (
     gpt.forward,
     gpt.loss,
     gpt.backward,
+    sampled_softmax.draw_candidates,
+    sampled_softmax.gather_columns,
+    sampled_softmax.gather_columns_backward,
+    sampled_softmax.sampled_cross_entropy,
     losses.sequence_losses,
     adam.sum_gradients,
     adam.sum_and_update,

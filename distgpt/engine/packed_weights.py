@@ -1,5 +1,7 @@
 """Where the packed copies of a model's weights lie, and the table in which the product finds them."""
 
+from collections.abc import Container
+
 from distgpt.engine.engines import Engine
 from distgpt.engine.prepacking import prepack
 from distgpt.model.matrix import Floats, Matrix, transposed
@@ -12,10 +14,22 @@ class PackedWeights:
     The copies that do not fit in `memory` are left out, and products then pack those matrices themselves.
     """
 
-    def __init__(self, engine: Engine, weights: Floats, shape: Shape, precision: str, memory: Floats) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        weights: Floats,
+        shape: Shape,
+        precision: str,
+        memory: Floats,
+        unused: Container[str] = (),
+    ) -> None:
         self.engine, self.arithmetic = engine, engine.arithmetic(engine.bits(precision, shape)[0])
         self.copies: list[tuple[Floats, Matrix]] = []
-        matrices = [m for _, parameter, m in each_matrix(weights, shape) if not parameter.is_embedding]
+        matrices = [
+            m
+            for name, parameter, m in each_matrix(weights, shape)
+            if not parameter.is_embedding and name not in unused
+        ]
         for factor in (factor for m in matrices if m.rows * m.cols for factor in (m, transposed(m))):
             if 0 < (size := engine[prepack](memory, 0, factor, self.arithmetic)) <= len(memory):
                 self.copies.append((memory[:size], factor))

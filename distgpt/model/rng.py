@@ -9,7 +9,7 @@ import math
 SPAN = 1 << 32
 
 # One of these is folded into the seed first, so that no two uses share their random numbers.
-FOR_WEIGHTS, FOR_STARTS, FOR_DROPOUT, FOR_SAMPLES, FOR_WIRE = range(5)
+FOR_WEIGHTS, FOR_STARTS, FOR_DROPOUT, FOR_SAMPLES, FOR_WIRE, FOR_NEGATIVES = range(6)
 
 
 def scramble(x: int) -> int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from distgpt.errors import InputError
 from distgpt.settings import Settings
 
-STABLE_FRACTION = 0.4  # of the `linear` schedule: warm-up, a stable rate, and then a linear cooldown
 LONGEST_WARMUP = 0.5  # of the steps that are left
 LONGEST_TIMED_WARMUP = 0.2  # of --time, which does not tell how many steps there will be
 GROWING_SHARE = 0.9  # of the run, over which the context grows
@@ -82,7 +81,7 @@ def learning_rate(settings: Settings, progress: Progress, step: int, seconds: fl
         by_steps = (step - peak) / (steps - peak)
         decay_factor = (1 + math.cos(math.pi * min(1, max(0, by_steps, seconds / time)))) / 2
     else:
-        decay_factor = max(0, min(1, (1 - fraction_done(settings, step, seconds)) / (1 - STABLE_FRACTION)))
+        decay_factor = max(0, min(1, (1 - fraction_done(settings, step, seconds)) / settings.cooldown))
     if progress.fade_from is not None:
         decay_factor *= 1 - (step - progress.fade_from) / cooldown_steps(progress.fade_from)
 

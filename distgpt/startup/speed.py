@@ -86,7 +86,7 @@ class Stopwatch:
         shape = settings.shape(len(self.corpus.vocabulary))
         byte = 2 * (ranks - 1) / ranks / network.bytes_per_second  # A rank sends parts, and then its sums.
         clock = 0.0
-        for tile in tiles_of(shape):
+        for tile in tiles_of(shape, bool(settings.negatives)):
             ready = backward * min(1, tile.stage / (shape.layers + 1))
             clock = max(clock, ready) + byte * tile.message_bytes(settings.wire_bits)
         return clock - backward + LATENCIES * network.latency
@@ -113,7 +113,7 @@ class Stopwatch:
 
     def _timed(self, settings: Settings) -> Timing:
         shape = settings.shape(len(self.corpus.vocabulary))
-        key = shape, settings.first_context
+        key = shape, settings.first_context, settings.negatives
         if key not in self._known:
             require_room(settings, shape, self._place(settings))
             self._known[key] = self._measure(replace(settings, microbatch=0))

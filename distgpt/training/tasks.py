@@ -22,6 +22,7 @@ from distgpt.model.parameters import Weights, parameter_count, weights_in
 from distgpt.optim.adam import CHUNK, Hyperparameters, sum_and_update, sum_gradients
 from distgpt.training.board import STAGES, WINDOWS, Report
 from distgpt.training.job import Job, microbatch_windows, training_capacity
+from distgpt.training.sampled_head import SampledHead
 from distgpt.training.shared import Buffers, SharedBytes
 
 
@@ -54,10 +55,16 @@ class TaskContext:
     @cached_property
     def packed_weights(self) -> list[PackedWeights]:
         """For each state. They borrow the other state's memory, which is free until the step's update."""
+        unused = ["head"] if self.settings.negatives else []
         return [
-            PackedWeights(self.engine, state.weights, self.shape, self.settings.precision, spare)
+            PackedWeights(self.engine, state.weights, self.shape, self.settings.precision, spare, unused)
             for state, spare in zip(self.buffers.states, reversed(self.buffers.state_memory), strict=True)
         ]
+
+    @cached_property
+    def sampled_head(self) -> SampledHead:
+        rows = self.microbatch * self.shape.context
+        return SampledHead(self.engine, self.shape, self.train, self.settings.negatives, rows)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -153,8 +160,11 @@ class ComputeGradient(NamedTuple):
         if batch.rows:  # Otherwise each window was a lone <EOS>, which has nothing to predict.
             is_awaited = is_last and here.job.place.ranks > 1
             work = here.announcing(batch.rows, report) if is_awaited else here.workspace_for(batch.rows)
-            totals[0] += here.engine[gpt.loss](model, batch, work)
-            here.engine[gpt.backward](gradient, totals[1] > 0, model, batch, work)
+            if here.settings.negatives:
+                totals[0] += here.sampled_head.loss_and_backward(gradient, totals[1] > 0, model, batch, work)
+            else:
+                totals[0] += here.engine[gpt.loss](model, batch, work)
+                here.engine[gpt.backward](gradient, totals[1] > 0, model, batch, work)
             totals[1] += batch.rows
             totals[2] += here.job.corpus.vocabulary.characters_in(batch.targets[: batch.rows])
         if is_last and not totals[1]:
