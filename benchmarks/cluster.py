@@ -2,10 +2,11 @@
 
     python benchmarks/cluster.py link -- --data TEXT --time 2m --workers 1
     python benchmarks/cluster.py rounding --seeds 1 2 3 -- --data TEXT --steps 2000
+    python benchmarks/cluster.py cut
     python benchmarks/cluster.py predicted
 
-`link` needs Linux, root, `ip` and `tc`. It makes two network namespaces of its own, joins them by a veth pair
-whose ends `tbf` holds to the rate, and gives each a core. All need mpi4py and MPICH.
+`link` and `cut` need Linux, root, `ip` and `tc`. They make two network namespaces of their own, join them by
+a veth pair whose ends `tbf` holds to the rate, and give each a core. All need mpi4py and MPICH.
 """
 
 import argparse
@@ -24,19 +25,27 @@ from pathlib import Path
 from typing import Any
 
 from choices import imagined_run
-from harness import LAUNCH, machine, new_folder, output_of, split_options, start_distgpt, table
+from harness import LAUNCH, SHAPES, machine, new_folder, output_of, split_options, start_distgpt, table
 
 from distgpt.cluster.agreement import Hardware
 from distgpt.cluster.ranks import Network
 from distgpt.model.parameters import parameter_count
 
 ON_TCP = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire", "MPIR_CVAR_NOLOCAL": "1"}
+RANK_TIMEOUT = "10s"
 MACHINES, CORES = (1, 2, 4, 8, 16, 32), 16
 PAYLOAD, LATENCY = 0.94, 2e-4  # assumed: the share of a link's rate, and the seconds of an all-gather
 
 
 def call(command: str) -> str:
     return subprocess.check_output(command.split(), text=True)
+
+
+def set_link(names: list[str], state: str) -> None:
+    for name in names:
+        call(f"ip -n {name} link set wire {state}")
+    while not all(f"state {state.upper()}" in call(f"ip -n {name} link show wire") for name in names):
+        time.sleep(0.1)
 
 
 @contextmanager
@@ -50,21 +59,19 @@ def namespaces(megabits: int) -> Iterator[list[str]]:
         for rank, name in enumerate(names):
             call(f"ip -n {name} address add 192.0.2.{rank + 1}/24 dev wire")
             call(f"ip -n {name} link set lo up")
-            call(f"ip -n {name} link set wire up")
             call(f"tc -n {name} qdisc add dev wire root tbf rate {megabits}mbit burst 64kb latency 100ms")
-        while not all("state UP" in call(f"ip -n {name} link show wire") for name in names):
-            time.sleep(0.1)
+        set_link(names, "up")
         yield names
 
 
-def on_ranks(words: list[object], prefixes: list[str], **variables: str) -> str:
+def start_ranks(words: list[object], prefixes: list[str], **variables: str) -> subprocess.Popen[str]:
     """Each rank runs after its prefix, on a core of its own."""
     commands = [
         [":", "-n", 1, *prefix.split(), "taskset", "-c", cpu, *LAUNCH, *words]
         for prefix, cpu in zip(prefixes, sorted(os.sched_getaffinity(0)), strict=False)
     ]
     everyone = [word for command in commands for word in command][1:]
-    return output_of(start_distgpt(*everyone, launch=["mpiexec", "-iface", "lo"], **variables))
+    return start_distgpt(*everyone, launch=["mpiexec", "-iface", "lo"], **variables)
 
 
 def outcome(run: Path) -> tuple[dict[str, Any], float, float]:
@@ -88,7 +95,7 @@ def link(arguments: argparse.Namespace, options: list[str]) -> None:
     )
 
     def train(name: str, prefixes: list[str]) -> None:
-        on_ranks([*options, "--samples", 0, "--run", run := new_folder()], prefixes, **ON_TCP)
+        output_of(start_ranks([*options, "--samples", 0, "--run", run := new_folder()], prefixes, **ON_TCP))
         (status, computing, speed), log = outcome(run), (run / "train.log").read_text()
         settings, expected = status["settings"], re.search(r"about ([\d,]+) tokens", log)
         ranks = settings.get("ranks") or len(prefixes)
@@ -117,7 +124,7 @@ def rounding(arguments: argparse.Namespace, options: list[str]) -> None:
     def loss(seed: int, wire: str | None) -> float:
         words = [*options, "--seed", seed, "--shards", 2, "--samples", 0, "--run", run := new_folder()]
         if wire:
-            on_ranks([*words, "--workers", 1, "--wire", wire], ["", ""], UCX_NET_DEVICES="lo")
+            output_of(start_ranks([*words, "--workers", 1, "--wire", wire], ["", ""], UCX_NET_DEVICES="lo"))
         else:
             output_of(start_distgpt(*words, "--workers", 2))
         return float(outcome(run)[0]["best_loss"])
@@ -131,6 +138,35 @@ def rounding(arguments: argparse.Namespace, options: list[str]) -> None:
         results.append([loss(seed, wire) for wire in (None, *arguments.wires)])
         show(seed, *results[-1])
     show("mean", *map(statistics.mean, zip(*results, strict=True)))
+
+
+def cut(*_: object) -> None:
+    """Takes the link down while a job trains, and resumes the job once the link is back."""
+    calm, disturbed = new_folder(), new_folder()
+    words = [*SHAPES["small"].options(), "--steps", 200, "--workers", 1, "--save-every", "1s", "--resume"]
+    with namespaces(1000) as names:
+
+        def start(run: Path) -> subprocess.Popen[str]:
+            prefixes = [f"ip netns exec {name}" for name in names]
+            return start_ranks([*words, "--run", run], prefixes, **ON_TCP, DISTGPT_RANK_TIMEOUT=RANK_TIMEOUT)
+
+        output_of(start(calm))
+        job = start(disturbed)
+        while len(list(disturbed.glob("step-*"))) < 2 and job.poll() is None:
+            time.sleep(0.05)
+        set_link(names, "down")
+        began = time.monotonic()
+        errors = [line for line in job.communicate()[1].splitlines() if "has not answered" in line]
+        if not (job.returncode and errors):
+            raise SystemExit("The job did not report a lost rank.")
+        print(
+            f"With a timeout of {RANK_TIMEOUT}, it ended after {time.monotonic() - began:.0f}s: {errors[0]}"
+        )
+        set_link(names, "up")
+        output_of(start(disturbed))
+    if outcome(calm)[0]["weights_sha256"] != outcome(disturbed)[0]["weights_sha256"]:
+        raise SystemExit("The resumed run has other weights.")
+    print("Resumed, it has the weights of an undisturbed run.")
 
 
 def predicted(*_: object) -> None:
@@ -158,7 +194,7 @@ def predicted(*_: object) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (link, rounding, predicted)}
+    parts = {part.__name__: part for part in (link, rounding, cut, predicted)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--megabits", nargs="+", type=int, default=[0, 1000, 125], help="0: one rank alone")

@@ -1,4 +1,4 @@
-"""The Python API, which the command line uses too. It prints nothing. See docs/python-api.md."""
+"""The Python API, which the command line uses too. It prints nothing. See docs/using-python.md."""
 
 __lazy_modules__ = ["distgpt.engine.gradient_check", "distgpt.report.writing"]
 
