@@ -123,10 +123,11 @@ class Settings:
     embedding_rate: float = optimizer(
         float, "the embeddings' learning rate, as a multiple of --lr", 5.0, high=1000
     )
+    embedding_decay: float = optimizer(
+        float, "AdamW's decay of the embeddings (default: chosen for sub-words)", 0.0, high=1000
+    )
     fast_head: bool = optimizer(
-        bool,
-        "give the head the embeddings' rate and no decay (default: for a few passes in sub-words)",
-        False,
+        bool, "give the head the embeddings' rate and decay (default: for sub-words)", False
     )
     negatives: int = optimizer(
         int,

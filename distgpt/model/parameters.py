@@ -56,7 +56,7 @@ class Parameter(NamedTuple):
     size: Callable[[Shape], tuple[int, int]]
     constant: float | None = None
     std: Callable[[Shape], float] | None = None
-    is_embedding: bool = False  # These come first. They have their own learning rate, and no weight decay.
+    is_embedding: bool = False  # These come first. They have their own learning rate and weight decay.
 
 
 def embedding_table(rows: Callable[[Shape], int]) -> Parameter:

@@ -27,8 +27,9 @@ class Hyperparameters(NamedTuple):
     beta1: float
     beta2: float
     step_count: int  # Adam's own, from 1
-    embeddings: int  # So many parameters at the buffer's start have `embedding_lr`, and no weight decay.
+    embeddings: int  # So many parameters at the buffer's start have the rate and the decay below.
     embedding_lr: float
+    embedding_decay: float = 0.0
 
 
 def adam(new: State, old: State, gradient: Floats, h: Hyperparameters, start: int, stop: int) -> None:
@@ -42,7 +43,7 @@ def adam(new: State, old: State, gradient: Floats, h: Hyperparameters, start: in
     """
     is_embedding = start < h.embeddings
     lr = h.embedding_lr if is_embedding else h.lr
-    decay_factor = real(1 if is_embedding else 1 - lr * h.weight_decay)
+    decay_factor = real(1 - lr * (h.embedding_decay if is_embedding else h.weight_decay))
     scale, beta1, beta2 = real(h.gradient_scale), real(h.beta1), real(h.beta2)
     one_minus_beta1, one_minus_beta2 = real(1 - h.beta1), real(1 - h.beta2)
     step_size = real(lr / (1 - h.beta1**h.step_count))

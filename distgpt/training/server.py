@@ -118,7 +118,7 @@ class ParameterServer:
         settings = self.settings
         return Hyperparameters(
             gradient_scale, lr, settings.weight_decay, settings.beta1, settings.beta2, step_count,
-            self.embeddings, lr * settings.embedding_rate,
+            self.embeddings, lr * settings.embedding_rate, settings.embedding_decay,
         )  # fmt: skip
 
     def validate(self, outcome: Outcome | None = None) -> float:
