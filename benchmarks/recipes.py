@@ -11,7 +11,7 @@ from typing import Any
 
 from harness import machine, split_options, table, trained
 
-SHOWN = ("layers", "width", "context", "batch", "dropout", "weight_decay")
+SHOWN = ("tokens", "layers", "width", "context", "batch", "negatives", "dropout")
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
     for variant, results in runs.items():
         row(
             f"`{variant}`" if variant else "as chosen",
-            ", ".join(f"{results[0]['settings'][name]:g}" for name in SHOWN),
+            ", ".join(str(results[0]["settings"][name]) for name in SHOWN),
             f"{statistics.median(result['step'] for result in results):,.0f}",
             f"{statistics.median(result['seconds'] for result in results):.1f}",
             ", ".join(f"{result['best_loss']:.4f}" for result in results),

@@ -114,7 +114,7 @@ def test_more_time_or_text_gives_more_sub_words(corpus):
 @pytest.mark.parametrize(("text", "workers"), [(76 * 10**6, 2), (76 * 10**6, 16), (300 * 10**6, 64)])
 def test_a_night_on_a_library_gets_sub_words(corpus, text, workers):
     given = {"data": ("text",), "workers": workers, "time": 8 * HOUR}
-    assert subword_count(given, corpus(text), Machine(workers=workers)) == 16_384
+    assert subword_count(given, corpus(text), Machine(workers=workers)) >= 16_384
 
 
 def test_a_large_text_gets_a_larger_batch_where_that_puts_idle_cores_to_good_use(corpus):

@@ -27,6 +27,8 @@ def test_cosine_is_the_textbook_one():
 def test_linear_is_flat_and_then_falls():
     every = rates(BASE)
     assert [every[step - 1] for step in (50, 100, 800, 1400, 2000)] == pytest.approx([0.5, 1, 1, 0.505, 0.01])
+    every = rates(replace(BASE, cooldown=0.9))
+    assert [every[step - 1] for step in (200, 1100, 2000)] == pytest.approx([1, 0.505, 0.01])
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])

@@ -12,6 +12,7 @@ import distgpt as api
 from distgpt.data.portuguese import write_corpus
 from distgpt.errors import InputError
 from distgpt.runs import text as run_text
+from distgpt.startup.hyperparameters import negatives_for
 
 SMALL = {"layers": 1, "heads": 2, "width": 16, "context": 16, "batch": 4, "samples": 0, "workers": 1}
 
@@ -113,10 +114,29 @@ def test_auto_chooses_sub_words_for_a_book_and_says_so(book):
 
 
 @pytest.mark.usefixtures("steady")
-def test_the_head_is_fast_only_for_a_few_passes(book):
-    few, many = (api.dry_run(book, time=time).settings for time in (3, 40))
-    assert few.fast_head and not few.dropout
-    assert many.tokens != "chars" and many.dropout and not many.fast_head
+def test_the_tables_forget_faster_over_many_passes_but_never_a_parents(book, parent):
+    few, many = (api.dry_run(book, time=time).settings for time in (1.5, 40))
+    assert few.fast_head and many.fast_head and not few.dropout
+    assert many.tokens != "chars" and many.dropout and many.embedding_decay > few.embedding_decay
+    assert api.dry_run(book, init_from=parent.path, time=40).settings.embedding_decay == 0
+
+
+def test_only_a_large_vocabulary_is_sampled_and_more_so_beside_larger_blocks():
+    assert negatives_for(2, 96, 2048) == 0 < negatives_for(2, 96, 16_384) < negatives_for(8, 448, 16_384)
+
+
+def test_the_embedding_decay_shrinks_the_embeddings_and_a_fast_head_alone(sentences, tmp_path):
+    options = SMALL | {"lr": 0.01, "lr_min": 0.01, "warmup": 0, "steps": 1, "fast_head": True}
+    plain, decayed = (
+        api.load(
+            api.train(sentences, **options, embedding_decay=decay, run=tmp_path / str(decay))
+        ).model.weights
+        for decay in (0, 10)
+    )
+    for name in ("tokens", "head"):  # Each weight is halved, and then moves by up to 0.05.
+        before, after = (list(getattr(weights, name).data) for weights in (plain, decayed))
+        assert after == pytest.approx([weight / 2 for weight in before], abs=0.0251)
+    assert plain.blocks[0].qkv.data == decayed.blocks[0].qkv.data
 
 
 def test_a_fast_head_moves_at_the_embeddings_rate(sentences, tmp_path):

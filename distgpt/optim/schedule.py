@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from distgpt.errors import InputError
+from distgpt.model.parameters import block_parameter_count
 from distgpt.settings import Settings
 
 LONGEST_WARMUP = 0.5  # of the steps that are left
@@ -45,7 +46,16 @@ def fraction_done(settings: Settings, step: int, seconds: float) -> float:
 
 def validation_steps(settings: Settings, held_out: int) -> float:
     """A validation takes about as long as so many steps."""
-    return SCORING_SHARE * min(settings.val_tokens or held_out, held_out) / settings.step_tokens
+    tokens = min(settings.val_tokens or held_out, held_out)
+    return SCORING_SHARE * full_head_factor(settings) * tokens / settings.step_tokens
+
+
+def full_head_factor(settings: Settings) -> float:
+    """Scoring uses the whole head, and so this many times the weights that training on --negatives does."""
+    if not settings.negatives or isinstance(settings.tokens, str):
+        return 1
+    blocks = settings.layers * block_parameter_count(settings.shape(settings.tokens)) / settings.width
+    return max(1, (blocks + settings.tokens) / (blocks + settings.negatives))
 
 
 def cooldown_steps(fade_from: int) -> int:

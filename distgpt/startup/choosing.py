@@ -2,14 +2,22 @@
 
 import math
 from copy import replace
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from distgpt.data.corpus import Corpus
 from distgpt.errors import NoRoomError
 from distgpt.model.parameters import parameter_count
 from distgpt.options import as_words
-from distgpt.settings import Settings
-from distgpt.startup.hyperparameters import Budget, optimizer_settings, two_digits
+from distgpt.settings import MIN_SUBWORDS, Settings
+from distgpt.startup.hyperparameters import (
+    SUBWORD_EMBEDDING_RATE,
+    Budget,
+    negatives_for,
+    optimizer_settings,
+    subword_settings,
+    two_digits,
+)
 from distgpt.startup.pace import pace, validated_tokens
 from distgpt.startup.scaling_out import Planner
 from distgpt.startup.sharding import Machine, doubled, grown, ranks_of, sharded
@@ -26,9 +34,10 @@ UNTIMED_SUBWORDS = 0.5  # for each of those characters. With their larger head, 
 UNTIMED_STEPS = 2000  # The fewest for a shape that the user gave.
 
 REPORTED = (
-    "tokens", *Size._fields, "first_context", "steps", "lr", "warmup", "weight_decay", "dropout",
-    "fast_head", "val_tokens", "microbatch",
+    "tokens", *Size._fields, "first_context", "steps", "lr", "warmup", "cooldown", "weight_decay", "dropout",
+    "embedding_rate", "embedding_decay", "fast_head", "negatives", "val_tokens", "microbatch",
 )  # fmt: skip
+USUAL = {field.name: field.default for field in fields(Settings)} | {"tokens": "chars"}  # and so not reported
 
 
 def most_passes(characters: int) -> int:
@@ -92,6 +101,9 @@ class Chooser:
         held_out = corpus.validation.length
         subset = given.get("val_tokens", self.validation_subset(draft))
         values = optimizer_settings(budget, draft.width, corpus.vocabulary.is_subword)
+        if corpus.vocabulary.is_subword and not self.has_parent:  # A parent's tables must not be forgotten.
+            rate = given.get("embedding_rate", SUBWORD_EMBEDDING_RATE)
+            values |= subword_settings(budget, given.get("lr", values["lr"]), rate)
         values |= pace(draft, budget, min(subset or held_out, held_out))
         values |= {"tokens": tokens, "steps": steps, "val_tokens": subset}
         values |= given | {"workers": draft.workers}
@@ -100,11 +112,7 @@ class Chooser:
         settings = replace(draft, **{"lr_min": values["lr"] / 100} | values)
 
         chosen = {name: getattr(settings, name) for name in REPORTED if name not in given}
-        for name in ("first_context", "fast_head", "val_tokens", "microbatch"):
-            if not chosen.get(name):
-                chosen.pop(name, None)
-        if chosen.get("tokens") == "chars":  # Typing the shape implies it.
-            del chosen["tokens"]
+        chosen = {name: value for name, value in chosen.items() if value != USUAL[name]}
         about_hardware = *self.about_ranks(settings), *self.about_workers(settings)
         if not chosen or settings.preset == "article":
             return Choice(settings, about_hardware)
@@ -114,6 +122,9 @@ class Chooser:
     def drafted(self, size: Size, is_chosen: bool = False) -> Settings:
         """A size with its batch, shards and workers."""
         given, draft = self.given, draft_of(size, self.given, is_chosen)
+        if (vocabulary := self.corpus.vocabulary).is_subword:
+            negatives = given.get("negatives", negatives_for(draft.layers, draft.width, len(vocabulary)))
+            draft = replace(draft, tokens=max(MIN_SUBWORDS, len(vocabulary)), negatives=negatives)
         if is_chosen and not draft.time and "batch" not in given:
             draft = doubled(draft, self.untimed_tokens, self.text)
         if "shards" in given:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 DROPOUTS = {0: 0.0, 8: 0.05, 16: 0.1, 80: 0.2}  # each from that many passes on
 SUBWORD_DROPOUTS = {0: 0.0, 6: 0.05, 12: 0.1, 25: 0.2}  # Sub-words are memorised sooner.
-FAST_HEAD_PASSES = 6
+SUBWORD_EMBEDDING_RATE, SUBWORD_COOLDOWN = 7.0, 0.95
+MAX_EMBEDDING_DECAY = 0.5
 
 
 class Budget(NamedTuple):
@@ -36,10 +37,27 @@ def optimizer_settings(budget: Budget, width: int, is_subword: bool) -> dict[str
         "warmup": int(two_digits(min(1000, budget.steps / 10))),
         "beta1": 0.8 if budget.step_tokens <= 2048 else 0.9,  # It was measured for small batches only.
         "weight_decay": two_digits(min(0.4, max(0.1, decay))),
-        # A head has far more to learn about sub-words. Over many passes, it needs its decay more than speed.
-        "fast_head": is_subword and budget.passes <= FAST_HEAD_PASSES,
         "dropout": max(rate for least, rate in dropouts.items() if passes >= least),
     }
+
+
+def subword_settings(budget: Budget, lr: float, embedding_rate: float) -> dict[str, Any]:
+    """For a new model of sub-words, whose embeddings and head have far more to learn than with characters."""
+    # Those tables would memorise a text that they see again. So they forget within about half a pass.
+    lifetimes = budget.passes * min(2, budget.passes)
+    decay = lifetimes / (lr * embedding_rate * budget.steps) if embedding_rate else 0
+    return {
+        "cooldown": SUBWORD_COOLDOWN,
+        "embedding_rate": embedding_rate,
+        "embedding_decay": two_digits(min(MAX_EMBEDDING_DECAY, round(decay, 3))),
+        "fast_head": True,
+    }
+
+
+def negatives_for(layers: int, width: int, vocabulary: int) -> int:
+    """Sampling costs a loss that falls as 1 / negatives, and their time matters less beside larger blocks."""
+    negatives = 256 * max(2, round(0.38 * math.sqrt(layers * width)))
+    return negatives if 2 * negatives <= vocabulary else 0
 
 
 def two_digits(number: float) -> float:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from distgpt.optim.schedule import validation_steps
+from distgpt.optim.schedule import full_head_factor, validation_steps
 from distgpt.settings import Settings
 from distgpt.startup.hyperparameters import Budget, two_digits
 
@@ -22,7 +22,8 @@ def validated_tokens(draft: Settings, steps_in_time: float, held_out: int, has_p
 
 
 def pace(draft: Settings, budget: Budget, held_out: int) -> dict[str, Any]:
-    cost = (held_out + 8000) / budget.step_tokens  # in steps, with the save of a new best
+    # In steps, with the save of a new best. Sampled softmax shortens a step, but neither of those.
+    cost = full_head_factor(draft) * (held_out + 8000) / budget.step_tokens
     # A short run validates more often, to have a curve. A timed one less, since that costs it steps.
     least = max(50, (12 if draft.time else 3) * cost)
     eval_every = min(60 * cost, max(budget.steps / 4, least))

@@ -61,6 +61,22 @@ SIZES = (
     Size(12, 12, 768, 1024, 16),
 )
 
+# Much of what a small model knows about sub-words is in its embeddings and its head. So these are wider and
+# shallower. They take larger steps, because each step passes over those tables.
+SUBWORD_SIZES = (
+    Size(1, 2, 32, 128, 4),
+    Size(1, 2, 64, 256, 4),
+    Size(2, 2, 64, 256, 4),
+    Size(2, 3, 96, 512, 4),
+    Size(3, 2, 128, 512, 8),
+    Size(4, 3, 192, 512, 12),
+    Size(5, 4, 256, 1024, 8),
+    Size(8, 5, 320, 1024, 12),
+    Size(8, 7, 448, 1024, 16),
+    Size(10, 9, 576, 1024, 32),
+    Size(12, 12, 768, 1024, 32),
+)
+
 
 def sizes_for(corpus: Corpus) -> list[Size]:
     """The sizes that this text can fill. A small text also gets small steps, so as to take enough of them."""
@@ -69,7 +85,7 @@ def sizes_for(corpus: Corpus) -> list[Size]:
     document = usual_length(corpus, corpus.vocabulary.bos)
     longest = max(SIZES[0].context, power_of_two(min(4 * document, text / 200)))
     sizes: list[Size] = []
-    for size in SIZES:
+    for size in SUBWORD_SIZES if corpus.vocabulary.is_subword else SIZES:
         if sizes and size.parameters > CAPACITY * characters ** (2 / 3):
             break
         tokens, context = min(size.batch * size.context, text / 60), min(size.context, longest)

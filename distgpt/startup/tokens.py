@@ -16,7 +16,7 @@ SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has tim
 MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
 SMALL_TEXT = 1_000_000  # characters. Below that, the most passes fall in proportion.
 LEAST_SAVING = 0.1  # as in `Learnt`
-MOST_TOKENS = 16_384
+MOST_TOKENS = 32_768
 
 REFERENCE = Size(4, 4, 96, 512, 4)  # The time is measured in the characters that this model would train on.
 
@@ -60,7 +60,7 @@ def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> st
         return "chars"
     if not SHORTEST_TEXT <= read <= most:
         return "chars"
-    # A larger run affords a larger head, but each token must occur often enough in the text to be learnt.
-    size = 2 ** round(math.log2(min(4096 * (reach / 4e6) ** 0.25, 2 * math.sqrt(text), MOST_TOKENS)))
+    # A larger run affords larger tables, but each token must occur often enough in the text to be learnt.
+    size = 2 ** round(math.log2(min(16_384 * (reach / 4e6) ** 0.25, 2 * math.sqrt(text), MOST_TOKENS)))
     # A large alphabet, such as Chinese, needs the room, and its head is as large with characters.
     return max(int(size), power_of_two(len(corpus.vocabulary)))
