@@ -24,6 +24,7 @@ from distgpt.startup.sharding import Machine, doubled, grown, ranks_of, sharded
 from distgpt.startup.sizes import ARTICLE, PRESETS, Size, draft_of, sizes_for
 
 TOKENS_PER_PARAMETER = 8  # With fewer, a smaller model gets further in the same time.
+SUBWORDS_PER_PARAMETER = 12  # The embeddings and the head, which are not counted, need tokens too.
 REPEAT_DECAY_PASSES = 20  # Each pass teaches less. This one teaches 1/e of what the first did.
 SHORTEST_PASS = 250_000  # tokens. A model needs some steps to learn from even the smallest text.
 LARGE_TEXT = 10_000_000  # characters. From here on, the time limits a run more than the text does.
@@ -168,7 +169,8 @@ class Chooser:
         tokens = self.tokens_for(draft)
         decay_tokens = REPEAT_DECAY_PASSES * max(self.text, SHORTEST_PASS)
         effective_tokens = decay_tokens * (1 - math.exp(-tokens / decay_tokens))
-        return effective_tokens >= TOKENS_PER_PARAMETER * size.parameters
+        least = SUBWORDS_PER_PARAMETER if self.corpus.vocabulary.is_subword else TOKENS_PER_PARAMETER
+        return effective_tokens >= least * size.parameters
 
     def tokens_for(self, draft: Settings) -> float:
         """How many a run of a chosen size could train on, if the text set no limit."""

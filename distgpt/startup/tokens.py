@@ -61,6 +61,6 @@ def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> st
     if not SHORTEST_TEXT <= read <= most:
         return "chars"
     # A larger run affords larger tables, but each token must occur often enough in the text to be learnt.
-    size = 2 ** round(math.log2(min(16_384 * (reach / 4e6) ** 0.25, 2 * math.sqrt(text), MOST_TOKENS)))
+    size = 2 ** round(math.log2(min(16_384 * (reach / 8e6) ** 0.25, 2.5 * math.sqrt(text), MOST_TOKENS)))
     # A large alphabet, such as Chinese, needs the room, and its head is as large with characters.
     return max(int(size), power_of_two(len(corpus.vocabulary)))
