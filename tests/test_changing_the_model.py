@@ -114,6 +114,11 @@ def test_check_notices_a_gradient_that_does_not_accumulate(copy):
     assert "must add to it" in copy("check", status=1)
 
 
+def test_check_notices_a_sampled_head_that_differs_from_the_whole_one(copy):
+    copy.edit("distgpt/model/sampled_softmax.py", "logits.cols, real(1))", "logits.cols, real(2))")
+    assert "sampled_softmax.py differs" in copy("check", status=1)
+
+
 def test_check_notices_a_gradient_that_a_cluster_would_send_too_early(copy):
     copy.edit("distgpt/model/gpt.py", 'if name == "head" else', 'if name in ("head", "tokens") else')
     assert "The gradient of tokens changes after" in copy("check", status=1)

@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from distgpt.cluster.ranks import Place, Ranks
-from distgpt.cluster.tiles import Codec, Message, Tile
+from distgpt.cluster.tiles import Codec, Message, Tile, tiles_of
 from distgpt.errors import RankLostError
+from distgpt.model.parameters import Shape
 
 PART, SUM = 1, 2  # MPI's tags. Messages with one tag arrive in the order in which they were sent.
 POLL_SECONDS = 0.001  # MPI makes progress only while it is polled.
@@ -34,10 +35,11 @@ class Transfer:
 
 
 class AllReduce:
-    def __init__(self, ranks: Ranks, place: Place, tiles: list[Tile], codec: Codec, threads: int) -> None:
+    def __init__(self, ranks: Ranks, place: Place, shape: Shape, codec: Codec, threads: int) -> None:
         self.ranks, self.rank, self.codec = ranks, place.rank, codec
         self.transfers = [
-            Transfer(tile, number % place.ranks, place, codec.bits) for number, tile in enumerate(tiles)
+            Transfer(tile, number % place.ranks, place, codec.bits)
+            for number, tile in enumerate(tiles_of(shape))
         ]
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
         self._first_seconds = 0.0  # after which the step before had its first tile

@@ -40,7 +40,7 @@ class Tile(NamedTuple):
         return 4 * (self.rows + self.cols) + 2 * rows * lanes_in_row(self.cols, bits)
 
 
-def tiles_of(shape: Shape, has_sampled_head: bool = False) -> list[Tile]:
+def tiles_of(shape: Shape) -> list[Tile]:
     """In the order in which the backward pass finishes them."""
     tiles, start = [], 0
     for name, parameter in each_parameter(shape):
@@ -48,11 +48,9 @@ def tiles_of(shape: Shape, has_sampled_head: bool = False) -> list[Tile]:
         if rows * cols:
             width = _even_part(cols, MAX_COLUMNS)
             height = _even_part(rows, MAX_NUMBERS // width)
-            # A sampled head's gradient is put in its place after the backward pass.
-            stage = final_stage("tokens" if name == "head" and has_sampled_head else name, shape)
             tiles += [
                 Tile(
-                    stage,
+                    final_stage(name, shape),
                     start + i * cols + j,
                     min(height, rows - i),
                     min(width, cols - j),

@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 
 from distgpt.engine.engines import Engine, allocate
 from distgpt.engine.kernels import dependencies
+from distgpt.engine.negatives import allocate_negatives, sampled_loss_and_backward
 from distgpt.engine.probe import random_batch, random_model
 from distgpt.model import gpt, primitives
 from distgpt.model.activations import Batch, Capacity
 from distgpt.model.layers import Normed
 from distgpt.model.matrix import Floats, Matrix
 from distgpt.model.parameters import ARCHITECTURES, Shape, named_matrices, weights_in
+from distgpt.model.sampled_softmax import Negatives
 
 PYTHON = Engine()
 NUDGE = 1e-6
@@ -71,21 +73,25 @@ def check_model(compiled: Callable[[], Engine] | None) -> Iterator[Finding]:
         checked |= {layer.code.co_name: None for layer in layers if not layer.wrong_argument}
     yield from (Finding(True, f"{name}_backward matches finite differences") for name in checked)
     yield Finding(True, "every weight's gradient matches finite differences, also when it accumulates")
-    if compiled:
+    yield (sampled := compare_heads())
+    if compiled and sampled.is_right:
         yield compare_engines(compiled())
 
 
 def loss_and_gradient(
     engine: Engine, model: gpt.Model, batch: Batch, precision: str = "fp32", keeps_probabilities: bool = True,
-    onto: Floats | None = None,
+    onto: Floats | None = None, negatives: Negatives | None = None,
 ) -> tuple[float, Floats]:  # fmt: skip
     """Adds the gradient `onto` a buffer, or else returns a new one. Nothing may count on finding zeros."""
     flat = model.weights.flat
     capacity = Capacity(batch.rows, True, keeps_probabilities)
     work = engine.workspaces(model.shape, capacity, precision, flat.format, poisoned=True)(batch.rows)
     gradient = allocate(len(flat), flat.format, poisoned=True) if onto is None else onto
+    d_weights, add = weights_in(gradient, model.shape), onto is not None
+    if negatives:
+        return sampled_loss_and_backward(engine, d_weights, add, model, batch, work, negatives, 0), gradient
     loss = engine[gpt.loss](model, batch, work)
-    engine[gpt.backward](weights_in(gradient, model.shape), onto is not None, model, batch, work)
+    engine[gpt.backward](d_weights, add, model, batch, work)
     return loss, gradient
 
 
@@ -275,6 +281,17 @@ def _blame(case: Case, weights: list[str], layers: list[LayerCall]) -> str:
         f"({code.co_filename}, line {code.co_firstlineno}): it gives no right gradient for `{argument}`. "
         f"Either it is wrong, or the way that it is called.\n{effect}"
     )
+
+
+def compare_heads() -> Finding:
+    """If every token is drawn, sampled softmax must give the same gradient as the whole head."""
+    for case in CASES[: len(ARCHITECTURES)]:
+        model, batch = case.build("d")
+        all_tokens = allocate_negatives([1] * model.shape.vocabulary, model.shape.width, 0, "d")
+        sampled, whole = (loss_and_gradient(PYTHON, model, batch, negatives=n)[1] for n in (all_tokens, None))
+        if not _is_near(sampled, whole):
+            return Finding(False, "The head or the loss in sampled_softmax.py differs from that in gpt.py.")
+    return Finding(True, "sampled softmax with all tokens gives the same gradient")
 
 
 def compare_engines(compiled: Engine) -> Finding:

@@ -26,6 +26,14 @@ class Model(NamedTuple):
 
 def forward(model: Model, batch: Batch, work: Workspace, cache: KVCache) -> None:
     """Overwrite the workspace's `logits` with those of each row's next token."""
+    forward_to_head(model, batch, work, cache)
+    layers.linear(
+        work.activations.logits, head_input(model.shape, work), model.weights.head, False, work.linear
+    )
+
+
+def forward_to_head(model: Model, batch: Batch, work: Workspace, cache: KVCache) -> None:
+    """All but the head, which training may replace with `sampled_softmax.py`."""
     shape, weights, a = model.shape, model.weights, work.activations
 
     layers.clear(a.stream)
@@ -53,7 +61,6 @@ def forward(model: Model, batch: Batch, work: Workspace, cache: KVCache) -> None
 
     if shape.architecture.final_norm:
         layers.rmsnorm(a.final_norm, a.stream)
-    layers.linear(a.logits, head_input(shape, work), weights.head, False, work.linear)
 
 
 def loss(model: Model, batch: Batch, work: Workspace) -> float:
@@ -69,6 +76,13 @@ def backward(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Wo
     d_logits = layers.cross_entropy_backward(a.probabilities, batch.targets)
     head_in = head_input(shape, work)
     layers.linear_backward(a.d_head_input, d_weights.head, d_logits, head_in, weights.head, add, work.linear)
+    backward_from_head(d_weights, add, model, batch, work)
+
+
+def backward_from_head(d_weights: Weights, add: bool, model: Model, batch: Batch, work: Workspace) -> None:
+    """The backward pass of `forward_to_head`, from the workspace's `d_head_input`."""
+    shape, weights, a = model.shape, model.weights, work.activations
+
     if shape.architecture.final_norm:
         layers.clear(a.d_stream)
         layers.rmsnorm_backward(a.d_stream, a.d_head_input, a.final_norm)

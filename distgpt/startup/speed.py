@@ -86,7 +86,7 @@ class Stopwatch:
         shape = settings.shape(len(self.corpus.vocabulary))
         byte = 2 * (ranks - 1) / ranks / network.bytes_per_second  # A rank sends parts, and then its sums.
         clock = 0.0
-        for tile in tiles_of(shape, bool(settings.negatives)):
+        for tile in tiles_of(shape):
             ready = backward * min(1, tile.stage / (shape.layers + 1))
             clock = max(clock, ready) + byte * tile.message_bytes(settings.wire_bits)
         return clock - backward + LATENCIES * network.latency

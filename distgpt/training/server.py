@@ -11,7 +11,7 @@ from typing import NamedTuple
 from distgpt.cluster.all_reduce import AllReduce
 from distgpt.cluster.balance import Balance
 from distgpt.cluster.ranks import Ranks
-from distgpt.cluster.tiles import Codec, tiles_of
+from distgpt.cluster.tiles import Codec
 from distgpt.model.parameters import embedding_count
 from distgpt.optim.adam import Hyperparameters, State
 from distgpt.system.machine import usable_cpus
@@ -58,8 +58,7 @@ class ParameterServer:
         self.all_reduce = None
         if place.ranks > 1 and context.shards:
             codec = Codec(context.engine, settings, buffers.terms.data, buffers.slots)
-            tiles = tiles_of(context.shape, bool(settings.negatives))
-            self.all_reduce = AllReduce(ranks, place, tiles, codec, cpus)
+            self.all_reduce = AllReduce(ranks, place, context.shape, codec, cpus)
 
     @property
     def state(self) -> State:

@@ -13,16 +13,17 @@ from distgpt.cluster.ranks import Place
 from distgpt.data.batches import golden_ratio_starts, load_windows, random_starts
 from distgpt.data.windows import EvenWindows
 from distgpt.engine.engines import allocate, empty_batch
+from distgpt.engine.negatives import allocate_negatives, sampled_loss_and_backward, token_counts
 from distgpt.engine.packed_weights import PackedWeights
 from distgpt.inference.scoring import Range, Scorer, open_text, scoring_tasks, subset_tasks
 from distgpt.model import gpt
 from distgpt.model.activations import Batch, Workspace
 from distgpt.model.matrix import matrix, row
 from distgpt.model.parameters import Weights, parameter_count, weights_in
+from distgpt.model.sampled_softmax import ROWS_PER_DRAW, Negatives, negative_chances
 from distgpt.optim.adam import CHUNK, Hyperparameters, sum_and_update, sum_gradients
 from distgpt.training.board import STAGES, WINDOWS, Report
 from distgpt.training.job import Job, microbatch_windows, training_capacity
-from distgpt.training.sampled_head import SampledHead
 from distgpt.training.shared import Buffers, SharedBytes
 
 
@@ -62,9 +63,9 @@ class TaskContext:
         ]
 
     @cached_property
-    def sampled_head(self) -> SampledHead:
-        rows = self.microbatch * self.shape.context
-        return SampledHead(self.engine, self.shape, self.train, self.settings.negatives, rows)
+    def negatives(self) -> Negatives:
+        chances = negative_chances(token_counts(self.train, self.shape.vocabulary), self.settings.negatives)
+        return allocate_negatives(chances, self.shape.width, self.settings.seed)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -160,11 +161,15 @@ class ComputeGradient(NamedTuple):
         if batch.rows:  # Otherwise each window was a lone <EOS>, which has nothing to predict.
             is_awaited = is_last and here.job.place.ranks > 1
             work = here.announcing(batch.rows, report) if is_awaited else here.workspace_for(batch.rows)
-            if here.settings.negatives:
-                totals[0] += here.sampled_head.loss_and_backward(gradient, totals[1] > 0, model, batch, work)
+            engine, settings, add = here.engine, here.settings, totals[1] > 0
+            if settings.negatives:
+                draw = (self.step * settings.batch + left.start) * settings.context // ROWS_PER_DRAW
+                totals[0] += sampled_loss_and_backward(
+                    engine, gradient, add, model, batch, work, here.negatives, draw
+                )
             else:
-                totals[0] += here.engine[gpt.loss](model, batch, work)
-                here.engine[gpt.backward](gradient, totals[1] > 0, model, batch, work)
+                totals[0] += engine[gpt.loss](model, batch, work)
+                engine[gpt.backward](gradient, add, model, batch, work)
             totals[1] += batch.rows
             totals[2] += here.job.corpus.vocabulary.characters_in(batch.targets[: batch.rows])
         if is_last and not totals[1]:
