@@ -122,7 +122,7 @@ def test_the_tables_forget_faster_over_many_passes_but_never_a_parents(book, par
 
 
 def test_only_a_large_vocabulary_is_sampled_and_more_so_beside_larger_blocks():
-    assert negatives_for(2, 96, 2048) == 0 < negatives_for(2, 96, 16_384) < negatives_for(8, 448, 16_384)
+    assert negatives_for(2, 96, 1024) == 0 < negatives_for(2, 96, 16_384) < negatives_for(8, 448, 16_384)
 
 
 def test_the_embedding_decay_shrinks_the_embeddings_and_a_fast_head_alone(sentences, tmp_path):

@@ -20,7 +20,7 @@ from distgpt.startup.hyperparameters import (
 )
 from distgpt.startup.pace import pace, validated_tokens
 from distgpt.startup.scaling_out import Planner
-from distgpt.startup.sharding import Machine, doubled, grown, ranks_of, sharded
+from distgpt.startup.sharding import FRESH_PASSES, Machine, doubled, grown, ranks_of, sharded
 from distgpt.startup.sizes import ARTICLE, PRESETS, Size, draft_of, sizes_for
 
 TOKENS_PER_PARAMETER = 8  # With fewer, a smaller model gets further in the same time.
@@ -167,10 +167,12 @@ class Chooser:
         if not draft.time:
             return self.untimed_characters >= UNTIMED_CHARACTERS_PER_PARAMETER * size.parameters
         tokens = self.tokens_for(draft)
+        if self.corpus.vocabulary.is_subword:  # Over many passes, a larger model gains more than more steps.
+            least = SUBWORDS_PER_PARAMETER if tokens < FRESH_PASSES * self.text else TOKENS_PER_PARAMETER
+            return min(tokens, most_passes(self.characters) * self.text) >= least * size.parameters
         decay_tokens = REPEAT_DECAY_PASSES * max(self.text, SHORTEST_PASS)
         effective_tokens = decay_tokens * (1 - math.exp(-tokens / decay_tokens))
-        least = SUBWORDS_PER_PARAMETER if self.corpus.vocabulary.is_subword else TOKENS_PER_PARAMETER
-        return effective_tokens >= least * size.parameters
+        return effective_tokens >= TOKENS_PER_PARAMETER * size.parameters
 
     def tokens_for(self, draft: Settings) -> float:
         """How many a run of a chosen size could train on, if the text set no limit."""

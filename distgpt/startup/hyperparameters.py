@@ -3,10 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-DROPOUTS = {0: 0.0, 8: 0.05, 16: 0.1, 80: 0.2}  # each from that many passes on
-SUBWORD_DROPOUTS = {0: 0.0, 6: 0.05, 12: 0.1, 25: 0.2}  # Sub-words are memorised sooner.
+DROPOUTS = {0: 0.0, 8: 0.05, 24: 0.1, 80: 0.2}  # each from that many passes on
+SUBWORD_DROPOUTS = {0: 0.0, 6: 0.05, 12: 0.1, 40: 0.2}  # Sub-words are memorised sooner.
 SUBWORD_EMBEDDING_RATE, SUBWORD_COOLDOWN = 7.0, 0.95
 MAX_EMBEDDING_DECAY = 0.5
+MIN_SAMPLED_VOCABULARY = 2000  # A smaller head takes little time.
 
 
 class Budget(NamedTuple):
@@ -56,8 +57,8 @@ def subword_settings(budget: Budget, lr: float, embedding_rate: float) -> dict[s
 
 def negatives_for(layers: int, width: int, vocabulary: int) -> int:
     """Sampling costs a loss that falls as 1 / negatives, and their time matters less beside larger blocks."""
-    negatives = 256 * max(2, round(0.38 * math.sqrt(layers * width)))
-    return negatives if 2 * negatives <= vocabulary else 0
+    negatives = 128 * max(3, round(0.38 * math.sqrt(layers * width)))
+    return min(negatives, vocabulary // 4) if vocabulary >= MIN_SAMPLED_VOCABULARY else 0
 
 
 def two_digits(number: float) -> float:

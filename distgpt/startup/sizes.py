@@ -61,14 +61,15 @@ SIZES = (
     Size(12, 12, 768, 1024, 16),
 )
 
-# Much of what a small model knows about sub-words is in its embeddings and its head. So these are wider and
-# shallower. They take larger steps, because each step passes over those tables.
+# Much of what a small model knows about sub-words is in its embeddings and its head. So the first of these are
+# wider. All take larger steps, because each step passes over those tables.
 SUBWORD_SIZES = (
     Size(1, 2, 32, 128, 4),
     Size(1, 2, 64, 256, 4),
     Size(2, 2, 64, 512, 4),
     Size(2, 3, 96, 512, 4),
-    Size(3, 2, 128, 512, 8),
+    Size(4, 3, 96, 512, 4),
+    Size(4, 2, 128, 512, 8),
     Size(4, 3, 192, 512, 12),
     Size(5, 4, 256, 1024, 8),
     Size(8, 5, 320, 1024, 12),
@@ -84,11 +85,12 @@ def sizes_for(corpus: Corpus) -> list[Size]:
     # Attention stops at a document's start, so short documents need only a short context.
     document = usual_length(corpus, corpus.vocabulary.bos)
     longest = max(SIZES[0].context, power_of_two(min(4 * document, text / 200)))
+    steps_a_pass = 150 if corpus.vocabulary.is_subword else 60  # Weight decay needs them, to act within one.
     sizes: list[Size] = []
     for size in SUBWORD_SIZES if corpus.vocabulary.is_subword else SIZES:
         if sizes and size.parameters > CAPACITY * characters ** (2 / 3):
             break
-        tokens, context = min(size.batch * size.context, text / 60), min(size.context, longest)
+        tokens, context = min(size.batch * size.context, text / steps_a_pass), min(size.context, longest)
         sizes.append(size._replace(context=context, batch=max(2, round(tokens / context))))
     return sizes
 

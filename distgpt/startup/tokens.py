@@ -5,7 +5,7 @@ from typing import Any
 
 from distgpt.data.corpus import Corpus, in_subwords, learn_tokens
 from distgpt.errors import Logger, NoRoomError
-from distgpt.startup.choosing import LARGE_TEXT, Chooser
+from distgpt.startup.choosing import Chooser
 from distgpt.startup.sharding import Machine
 from distgpt.startup.sizes import Size, power_of_two, usual_length
 
@@ -13,8 +13,9 @@ from distgpt.startup.sizes import Size, power_of_two, usual_length
 SHAPE = ("preset", "layers", "heads", "width", "context")
 SHORTEST_DOCUMENT, SHORTEST_LINE = 50, 12  # characters, on average. Lists of names and the like are shorter.
 SHORTEST_TEXT = 100_000  # characters, both of the text and that the run has time for
-MOST_PASSES = 20  # With time for more, the text is the limit, and sub-words are only quicker to memorise it.
-SMALL_TEXT = 1_000_000  # characters. Below that, the most passes fall in proportion.
+# A small text that is read many times is soon memorised in sub-words, and characters then end up better.
+SMALL_TEXT = 500_000  # characters
+MOST_PASSES = 10  # over such a text, and fewer in proportion over a smaller one
 LEAST_SAVING = 0.1  # as in `Learnt`
 MOST_TOKENS = 32_768
 
@@ -53,12 +54,9 @@ def subword_count(given: dict[str, Any], corpus: Corpus, machine: Machine) -> st
         return "chars"
     try:
         reach = chooser.tokens_for(chooser.drafted(REFERENCE, is_chosen=True))
-        read, most = reach, MOST_PASSES * min(1, text / SMALL_TEXT) * text
-        if reach > most and text >= LARGE_TEXT:  # Its model would be far slower than the REFERENCE.
-            read = chooser.tokens_for(chooser.largest_size())
     except NoRoomError:
         return "chars"
-    if not SHORTEST_TEXT <= read <= most:
+    if reach < SHORTEST_TEXT or (text < SMALL_TEXT and reach / text > MOST_PASSES * text / SMALL_TEXT):
         return "chars"
     # A larger run affords larger tables, but each token must occur often enough in the text to be learnt.
     size = 2 ** round(math.log2(min(16_384 * (reach / 8e6) ** 0.25, 2.5 * math.sqrt(text), MOST_TOKENS)))
