@@ -19,6 +19,7 @@ from distgpt.runs.checkpoint import KEY, DamagedCheckpointError, read_checkpoint
 # Never make these again: users hold such files. A new format gets a folder of its own.
 FORMAT_1 = Path(__file__).parent / "format-1"
 FORMAT_2 = Path(__file__).parent / "format-2"
+FORMAT_3 = Path(__file__).parent / "format-3"
 STORED = FORMAT_1 / "run" / "step-00000020.safetensors"
 
 
@@ -60,6 +61,16 @@ def test_a_run_of_format_2_opens_and_resumes(tmp_path):
     assert found["weights_sha256"] == "dec5109f2c428577b317bf388d5cff962f1953b1b9360bebc8d621cbfb9444b3"
     distgpt("--resume", run, "--data", FORMAT_1 / "sentences.txt")
     assert metrics_of(run)[-1]["val_loss"] == pytest.approx(3.1988, abs=0.01)
+
+
+def test_a_run_of_format_3_in_sub_words_opens_scores_and_resumes(tmp_path):
+    run, text = shutil.copytree(FORMAT_3 / "run", tmp_path / "run"), FORMAT_1 / "sentences.txt"
+    found = status(run)
+    assert {"tokens": 300, "negatives": 64, "embedding_decay": 0.1}.items() <= found["settings"].items()
+    assert found["weights_sha256"] == "4848e26721c9653412b9c3db75242fda79ef862274cc365d19a3b5c28511bb1d"
+    assert as_json("eval", run, "--data", text)["loss"] == pytest.approx(3.51326, abs=1e-4)
+    distgpt("--resume", run, "--data", text)
+    assert metrics_of(run)[-1]["val_loss"] == pytest.approx(3.8103, abs=0.01)
 
 
 def test_it_is_plain_safetensors():

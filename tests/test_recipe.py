@@ -109,6 +109,7 @@ def test_more_time_or_text_gives_more_sub_words(corpus):
     ):
         assert counts == sorted(counts) and counts[0] < counts[-1]
     assert count(350_000, 20) == "chars" != count(10**6, 60)  # Each has time for about ten passes.
+    assert count(350_000, 8 * HOUR) == "chars" != count(10**6, 8 * HOUR)
 
 
 @pytest.mark.parametrize(("text", "workers"), [(76 * 10**6, 2), (76 * 10**6, 16), (300 * 10**6, 64)])

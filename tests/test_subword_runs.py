@@ -157,7 +157,7 @@ def test_a_fast_head_moves_at_the_embeddings_rate(sentences, tmp_path):
     [
         {"preset": "tiny"}, {"layers": 2}, {"heads": 2}, {"width": 32}, {"context": 64}, {"arch": "classic"},
         {"time": None, "steps": 100}, {"sampler": lambda *_: 0}, {"engine": "python"}, {"windows": "prefix"},
-        {"tokens": "chars"}, {"data": None}, {"time": 0.05}, {"time": "8h"},
+        {"tokens": "chars"}, {"data": None}, {"time": 0.05},
     ],
 )  # fmt: skip
 def test_auto_keeps_characters_for(book, given):

@@ -26,9 +26,14 @@ def token_counts(text: Text, vocabulary: int) -> list[float]:
 def allocate_negatives(chances: Sequence[float], width: int, seed: int, item: str = "f") -> Negatives:
     vocabulary, key = len(chances), fold_in(seed, FOR_NEGATIVES)
     negatives = Negatives(
-        *(allocate(vocabulary, kind) for kind in (item, item, "q", "q", item)),
-        allocate(ROWS_PER_DRAW, "q"),
-        *(allocate(width * (vocabulary + 15), item) for _ in range(2)),
+        chances=allocate(vocabulary, item),
+        phases=allocate(vocabulary, item),
+        columns=allocate(vocabulary, "q"),
+        tokens=allocate(vocabulary, "q"),
+        corrections=allocate(vocabulary, item),
+        target_columns=allocate(ROWS_PER_DRAW, "q"),
+        head=allocate(width * (vocabulary + 15), item),  # Its rows are padded to whole cache lines.
+        d_head=allocate(width * (vocabulary + 15), item),
     )
     for token, chance in enumerate(chances):
         negatives.chances[token], negatives.phases[token] = chance, uniform(fold_in(key, token))

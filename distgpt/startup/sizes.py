@@ -61,8 +61,8 @@ SIZES = (
     Size(12, 12, 768, 1024, 16),
 )
 
-# Much of what a small model knows about sub-words is in its embeddings and its head. So the first of these are
-# wider. All take larger steps, because each step passes over those tables.
+# Much of what a small model knows about sub-words is in its embeddings and its head, so the smallest sizes
+# are wider than for characters. The steps are larger, because each has to pass over those tables.
 SUBWORD_SIZES = (
     Size(1, 2, 32, 128, 4),
     Size(1, 2, 64, 256, 4),
