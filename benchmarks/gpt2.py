@@ -2,7 +2,8 @@
 
 python benchmarks/gpt2.py novels/validation.txt
 
-It needs PyTorch and transformers, which downloads the model. Each passage is read by itself, from its start.
+It needs PyTorch and transformers, which downloads the model. Each passage is read by itself, from its
+start. With more --characters than the file has, it is read in consecutive windows, as `distgpt eval` does.
 """
 
 import argparse

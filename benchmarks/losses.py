@@ -21,6 +21,7 @@ from distgpt.options import duration
 from distgpt.system.formatting import format_duration
 
 SHOWN = ("tokens", "layers", "width", "context", "batch")
+GPT2_READINGS = ("scored as distgpt is", "each passage by itself")
 Curve = dict[float, float]  # from seconds to bits a character
 
 
@@ -42,7 +43,7 @@ def power_law(curve: Curve) -> Callable[[float], float]:
     return lambda seconds: floor + scale * seconds**-exponent
 
 
-def draw(path: Path, curves: dict[str, Curve], title: str, gpt2: float | None) -> None:
+def draw(path: Path, curves: dict[str, Curve], title: str, gpt2: list[float]) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(7.2, 3.8), layout="constrained").add_subplot(xscale="log")
@@ -51,8 +52,8 @@ def draw(path: Path, curves: dict[str, Curve], title: str, gpt2: float | None) -
         axes.plot(list(curve), list(curve.values()), marker="o", label=label)
         for seconds, bits in curve.items():
             axes.annotate(f"{bits:.2f}", (seconds, bits), (4, 5), textcoords="offset points")
-    if gpt2:
-        axes.axhline(gpt2, color="grey", linestyle="--", label=f"GPT-2 (124M), not fine-tuned: {gpt2:.2f}")
+    for bits, reading, style in zip(gpt2, GPT2_READINGS, ("--", ":"), strict=False):
+        axes.axhline(bits, color="grey", linestyle=style, label=f"GPT-2 (124M), {reading}: {bits:.3f}")
     times = sorted({seconds for curve in curves.values() for seconds in curve})
     axes.set_xticks(times, [format_duration(t).replace("00s", "").replace("00m", "") for t in times])
     axes.set(title=title, xlabel="--time", ylabel="Held-out bits a character")
@@ -72,7 +73,9 @@ def main() -> None:
     parser.add_argument("--predict", nargs="*", default=[], metavar="TIME", help="from three --times or more")
     parser.add_argument("--chart", type=Path, help="a picture to write; it needs matplotlib")
     parser.add_argument("--title", default="", help="of the chart")
-    parser.add_argument("--gpt2", type=float, metavar="BITS", help="for the chart, from gpt2.py")
+    parser.add_argument(
+        "--gpt2", nargs=2, type=float, default=[], metavar="BITS", help=f"from gpt2.py: {GPT2_READINGS}"
+    )
     own, options = split_options(sys.argv[1:])
     arguments = parser.parse_args(own)
 
