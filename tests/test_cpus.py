@@ -14,7 +14,6 @@ from distgpt.engine.gradient_check import compare_engines, loss_and_gradient
 from distgpt.engine.probe import random_batch, random_model
 from distgpt.engine.target import CAP_VARIABLE, CAPS, this_machine
 from distgpt.errors import StoppedError
-from distgpt.model.activations import Capacity
 from distgpt.model.parameters import ARCHITECTURES, Shape
 
 
@@ -56,11 +55,3 @@ def test_a_resumed_run_ends_with_the_same_bits(engine, sentences, tmp_path):
         api.train(sentences, run=tmp_path / "stopped", workers=1, callback=interrupt, **options)
     api.train(resume=tmp_path / "stopped")
     assert weights_of(tmp_path / "stopped") == weights_of(tmp_path / "whole")
-
-
-@pytest.mark.parametrize("heads", [1, 2, 8])
-def test_attention_is_never_rounded_to_eight_bits(compiled, heads):
-    """If it is, the value weights grow without end, and after some thousand steps the loss rises."""
-    shape = Shape(ARCHITECTURES["rope"], 1, heads, 128, 512, 100)
-    work = compiled.workspaces(shape, Capacity(16, True, True), "int8")(16)
-    assert work.linear.bits == 8 and work.attention.bits >= 16

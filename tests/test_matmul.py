@@ -153,6 +153,16 @@ def test_many_small_numbers_beside_a_large_one_are_not_lost(path):
     assert result.mean() == pytest.approx(0.999, abs=0.08)
 
 
+def test_rounding_errors_average_out_over_many_products(path):
+    """Adam would follow a lasting error wherever the true gradient is zero, as for the keys' mean."""
+    (engine, precision), rng = path, random.Random(8)
+    numbers, errors = np.random.default_rng(8), []
+    for _ in range(400):
+        a, b = np.ones((32, 64), "f"), numbers.normal(size=(64, 32)).astype("f")
+        errors.append(multiply(engine[matmul], precision, a, b, np.zeros((32, 32), "f"), False, rng) - a @ b)
+    assert np.std(np.mean(errors, axis=0)) < 0.1 * np.std(errors)
+
+
 def test_the_largest_sums_do_not_overflow(path):
     engine, precision = path
     for sign_a, sign_b in itertools.product((1, -1), repeat=2):

@@ -22,6 +22,7 @@ from distgpt.system import linux
 ITEM_BYTES = {"f": 4, "d": 8, "q": 8}
 HUGE_PAGE = 2 << 20
 MIN_REDUCED_PRECISION_WIDTH = 64  # Narrower models gain little from rounding.
+SMALL_HEAD = 32  # Up to this size, scaling attention's factors for int8 costs more than the product saves.
 
 
 class Engine:
@@ -40,7 +41,7 @@ class Engine:
     def describe(self, precision: str) -> str:
         return "python engine, fp32"
 
-    def bits(self, precision: str) -> tuple[int, int]:
+    def bits(self, precision: str, shape: Shape) -> tuple[int, int]:
         """For the products with weights, and for attention's."""
         return 32, 32
 
@@ -63,7 +64,7 @@ class Engine:
     ) -> Callable[[int], Workspace]:
         """A function from a batch's rows to its workspace."""
         memory = allocate(workspace_size(shape, capacity), item, poisoned)
-        linear_bits, attention_bits = self.bits(precision)
+        linear_bits, attention_bits = self.bits(precision, shape)
         linear = self.arithmetic(linear_bits, prepacked)
         attention = self.arithmetic(attention_bits)._replace(scratch=linear.scratch)
         return workspaces(memory, shape, capacity, linear, attention)
@@ -125,8 +126,8 @@ class CompiledEngine(Engine):
     def describe(self, precision: str) -> str:
         return f"compiled engine, {precision} ({self.target.path(precision)})"
 
-    def bits(self, precision: str) -> tuple[int, int]:
-        if precision == "int8":  # Eight bits would bias attention's gradient, which ruins a long run.
+    def bits(self, precision: str, shape: Shape) -> tuple[int, int]:
+        if precision == "int8" and (shape.width // shape.heads <= SMALL_HEAD or self.target.int8 == "AMX"):
             return 8, 16 if self.target.bf16 else 32
         return BITS[precision], BITS[precision]
 

@@ -23,7 +23,7 @@ class PackedWeights:
         memory: Floats,
         unused: Container[str] = (),
     ) -> None:
-        self.engine, self.arithmetic = engine, engine.arithmetic(engine.bits(precision)[0])
+        self.engine, self.arithmetic = engine, engine.arithmetic(engine.bits(precision, shape)[0])
         self.copies: list[tuple[Floats, Matrix]] = []
         matrices = [
             m

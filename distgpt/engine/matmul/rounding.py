@@ -12,7 +12,7 @@ would turn all small probabilities and gradients into zero, though together they
 from functools import partial, reduce
 
 from distgpt.engine.matmul.path import Path
-from distgpt.engine.matmul.vectors import FLOAT, I32, Code, Number, Value
+from distgpt.engine.matmul.vectors import FLOAT, I32, I64, Code, Number, Value
 from distgpt.model.rng import scramble
 
 MAX_ROWS = 1024  # that are rounded in one call
@@ -22,13 +22,16 @@ AHEAD = 4  # rows of a transposed source that are fetched early, as it often com
 
 
 def rounding_offsets(
-    code: Code, path: Path, is_left: Number, stochastic: Number, number: Number
+    code: Code, path: Path, is_left: Number, stochastic: Number, number: Number, salt: Number
 ) -> list[Value]:
     """What is added to the scaled numbers of each part before they are rounded down, in row `number`.
 
-    That is a half, or a dither between 0 and 1. The dithers come from a fixed table, so a product repeats bit
-    for bit. It is also the zero point, and 2^bits: from there up to twice that, the first bits of a float's
-    mantissa are the integer.
+    That is a half, or a dither between 0 and 1. It is also the zero point, and 2^bits: from there up to twice
+    that, the first bits of a float's mantissa are the integer.
+
+    The dithers come from a fixed table, so a product repeats bit for bit. The bits of the scale at address
+    `salt` say where in the table they start. Without that, each place in a matrix would be rounded the same
+    way in every step, and Adam would follow that lasting error.
     """
     signed, spare = 1.5 * 2**path.bits, 4 * code.lanes
     if not path.levels:
@@ -40,7 +43,8 @@ def rounding_offsets(
         for start in (2.0**path.bits + path.zero_point if path.zero_point else signed, signed)
     )
     # The two factors go through the table differently, so that their errors are independent.
-    place = (number * code.choose(is_left > 0, code.number(193), code.number(67)) + is_left * 512) % DITHERS
+    place = number * code.choose(is_left > 0, code.number(193), code.number(67)) + is_left * 512
+    place = (place + Number(code, code.zext(code.load(salt.pointer(I32)), I64))) % DITHERS
     place = code.choose(stochastic > 0, place, code.number(DITHERS + spare))
     start = code.choose(is_left > 0, left, right) + place * 4
     return [code.read(start + part * code.vector_bytes) for part in range(path.per_lane)]
@@ -103,7 +107,7 @@ def round_rows(
                 code.store(largest, (scales + i * 4).pointer(I32))
             multipliers = scales_from_magnitudes(code, path, scales, rows)
         with code.loop(rows) as i:
-            offsets = rounding_offsets(code, path, is_left, stochastic, first + i)
+            offsets = rounding_offsets(code, path, is_left, stochastic, first + i, scales + i * 4)
             multiplier = code.read_one(multipliers + i * 4) if path.levels else None
             with code.loop(packed_depth, step=code.lanes) as k:
                 lanes = to_lanes(code, path, is_left, read_parts(i, k, whole), multiplier, offsets)
@@ -134,7 +138,7 @@ def round_columns(
         multipliers = scales_from_magnitudes(code, path, scales, rows)
 
     with code.loop(packed_depth) as k:
-        offsets = rounding_offsets(code, path, is_left, stochastic, k)
+        offsets = rounding_offsets(code, path, is_left, stochastic, k, scales)
         for whole in code.either(depth > packed_depth * (path.per_lane - 1) + k):
             for i, mask in code.each_vector(rows):
                 parts = [
