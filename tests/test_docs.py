@@ -1,4 +1,4 @@
-"""The manual: its links lead somewhere, its options exist, and its guides open with a command."""
+"""The manual: its links lead somewhere, it names every setting, and its guides open with a command."""
 
 import re
 

@@ -80,6 +80,7 @@ class Chooser:
             self.workers = min(self.workers, machine.hardware.cores)
         self.lacks_memory = False  # for the next larger size
         self.text, self.characters = corpus.train.length, corpus.characters.train.length
+        self.most_tokens = most_passes(self.characters) * self.text
         self.untimed_characters = min(max(self.characters, UNTIMED_CHARACTERS[0]), UNTIMED_CHARACTERS[1])
         share = UNTIMED_SUBWORDS if corpus.vocabulary.is_subword else 1
         self.untimed_tokens = share * self.untimed_characters
@@ -132,7 +133,7 @@ class Chooser:
             return draft
         if not draft.time:
             return self.shared_out(draft)
-        enough = most_passes(self.characters) * self.text
+        enough = self.most_tokens
         if given.get("steps"):
             enough = min(enough, given["steps"] * draft.step_tokens)
         planner = Planner(self.machine, self.workers, given, self.text, enough)
@@ -169,7 +170,7 @@ class Chooser:
         tokens = self.tokens_for(draft)
         if self.corpus.vocabulary.is_subword:  # Over many passes, a larger model gains more than more steps.
             least = SUBWORDS_PER_PARAMETER if tokens < FRESH_PASSES * self.text else TOKENS_PER_PARAMETER
-            return min(tokens, most_passes(self.characters) * self.text) >= least * size.parameters
+            return min(tokens, self.most_tokens) >= least * size.parameters
         decay_tokens = REPEAT_DECAY_PASSES * max(self.text, SHORTEST_PASS)
         effective_tokens = decay_tokens * (1 - math.exp(-tokens / decay_tokens))
         return effective_tokens >= TOKENS_PER_PARAMETER * size.parameters
@@ -191,7 +192,7 @@ class Chooser:
         )
 
     def step_limit(self, draft: Settings) -> int | None:
-        most = most_passes(self.characters) * self.text / draft.step_tokens
+        most = self.most_tokens / draft.step_tokens
         if not draft.time:
             steps = max(self.untimed_tokens / draft.step_tokens, 0 if self.sizes_model else UNTIMED_STEPS)
             return math.ceil(two_digits(min(steps, most)))
